@@ -1,0 +1,102 @@
+# Owner(s): ["module: functorch"]
+"""Compile a training step under some budget settings, and look at its partition."""
+
+import contextlib
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from torch._functorch import config, partitioners
+
+
+BACKENDS = ("aot_eager", "inductor")
+
+
+@dataclass
+class Step:
+    loss: torch.Tensor
+    grads: tuple
+    inputs: list
+    forward: torch.fx.Graph = None
+    backward: torch.fx.Graph = None
+
+    def backward_ops(self, name):
+        ops = [n for n in self.backward.nodes if n.op == "call_function"]
+        return [n for n in ops if name in str(n.target)]
+
+    def saved(self):
+        placeholders = self.backward.find_nodes(op="placeholder")
+        return [n for n in placeholders if not n.name.startswith("tangents")]
+
+    def extra_bytes(self):
+        """The saved bytes less the inputs' bytes: what the budget is a share of."""
+        inputs = self.forward.find_nodes(op="placeholder")
+        size = partitioners._size_of
+        return sum(map(size, self.saved())) - sum(map(size, inputs))
+
+
+@contextlib.contextmanager
+def record_graphs():
+    """Collect copies of each forward and backward, which backends change in place."""
+    graphs, last_pass = [], partitioners.raise_getitems
+
+    def record(module):
+        module = last_pass(module)
+        graph = torch.fx.Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        graphs.append(graph)
+        return module
+
+    with mock.patch.object(partitioners, "raise_getitems", record):
+        yield graphs
+
+
+def train_step(fn, inputs, backend, budget=1.0, solver="dp", dynamic=False, **settings):
+    """One seeded step on copies of ``inputs``; eager if ``backend`` is None."""
+    torch._dynamo.reset()
+    inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
+    if backend is not None:
+        fn = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)
+    with (
+        config.patch(
+            activation_memory_budget=budget,
+            activation_memory_budget_solver=solver,
+            enable_autograd_cache=False,
+            **settings,
+        ),
+        record_graphs() as graphs,
+    ):
+        torch.manual_seed(0)
+        loss = fn(*inputs)
+        leaves = [x for x in inputs if x.requires_grad]
+        grads = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    return Step(loss.detach(), grads, inputs, *graphs[-2:])
+
+
+def mlp_inputs(layers=3, batch=256, width=32):
+    """A batch, and then a weight for each layer."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(batch, width, generator=generator)
+    weights = torch.randn(layers, width, width, generator=generator) / width**0.5
+    return [x, *(weight.clone().requires_grad_() for weight in weights)]
+
+
+def mlp(between=lambda h: h):
+    def net(x, *weights):
+        for weight in weights:
+            x = between(torch.tanh(x @ weight))
+        return x.square().mean()
+
+    return net
+
+
+def assert_same_step(got, want, tolerance=1e-4):
+    """The loss, the gradients and the updated inputs, each to a relative error."""
+    for a, b in zip(
+        (got.loss, *got.grads, *got.inputs),
+        (want.loss, *want.grads, *want.inputs),
+        strict=True,
+    ):
+        error, scale = (a - b).detach().double().norm(), b.detach().double().norm()
+        if not error <= tolerance * scale + 1e-7:
+            raise AssertionError(f"relative error {error / scale:.2g} in {a.shape}")

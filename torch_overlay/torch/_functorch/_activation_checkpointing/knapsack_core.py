@@ -1,0 +1,260 @@
+"""An exact 0/1 knapsack solver on integers, in O(capacity + n) memory.
+
+The method is that of arXiv 2608.08740: slide one DP row over each half of the items,
+split the capacity where the two rows sum highest (Hirschberg), and go on with the
+halves. Three steps keep most items, and often all of them, away from those rows:
+
+1. ``Reduction`` takes free items, drops useless ones and groups identical ones.
+2. ``_search`` starts from the greedy solution and works outwards from the item at
+   which it stops, while the row is short enough for plain Python.
+3. ``_Core`` fixes each item whose other choice would cost more than the gap between
+   the best solution and the upper bound. Small cores go first, to narrow that gap.
+
+The worst case is O(n * capacity) time. Ties fall the same way on every run: the greedy
+solution stands unless another is strictly better, and of identical items the lowest
+indices are taken.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from .knapsack_bounds import cardinality_bound, Item, Relaxation
+from .knapsack_reduction import Reduction
+from .knapsack_rows import best_split, fits_int64, solve_with_table, Split
+
+
+_MANY_COPIES = 16
+# A core whose decisions all fit in this many bytes needs no split.
+_TABLE_BYTES = 2**21
+# (size, skew) of the first cores. A skew of 1 takes the cheapest moves. Those tend to
+# weigh alike, and an exact fill needs variety, so a higher skew samples all of them.
+_FIRST_CORES = ((28, 1), (32, 4), (42, 6))
+
+# (index of an item, copies added to the relaxation's; negative if taken out)
+_Move = tuple[int, int]
+
+
+def _bundles(copies: int) -> Iterator[int]:
+    """1, 2, 4, ... and a remainder: any count up to ``copies`` is a sum of some."""
+    size = 1
+    while copies > 0:
+        yield min(size, copies)
+        copies -= size
+        size *= 2
+
+
+class _Incumbent:
+    """The best solution so far, and the moves that could still be in a better one."""
+
+    def __init__(self, relaxation: Relaxation, optimum: int | None) -> None:
+        self.relaxation = relaxation
+        self.value, self.counts = relaxation.greedy()
+        self.bound = relaxation.bound if optimum is None else optimum
+        if optimum is not None and self.value < optimum:
+            self.value = optimum - 1  # ``counts`` is sure to be replaced
+
+    def take(self, moves: Sequence[_Move]) -> None:
+        self.counts = self.relaxation.counts.copy()
+        for index, change in moves:
+            self.counts[index] += change
+
+    def moves(self, sign: int) -> Iterator[_Move]:
+        """Additions (1) or removals (-1), from the split item outwards."""
+        relaxation = self.relaxation
+        split = relaxation.split
+        weight, _, copies = relaxation.items[split]
+        taken = relaxation.counts[split]
+        copies = copies - taken if sign > 0 else taken
+        if copies > _MANY_COPIES:
+            # These lose nothing, but they only ever make up for the other items.
+            others = self._other_moves(-sign)
+            offset = sum(relaxation.items[i][0] * abs(n) for i, n in others)
+            copies = min(copies, -(-offset // weight))
+        for size in _bundles(copies):
+            yield split, sign * size
+        yield from self._other_moves(sign)
+
+    def _other_moves(self, sign: int) -> Iterator[_Move]:
+        relaxation = self.relaxation
+        items = relaxation.items
+        price_weight, price_value = relaxation.price
+        # Items of one weight enter best first and leave worst first, so a move also
+        # pays the loss of the moves of its weight that come before it.
+        paid: dict[int, int] = {}
+        known, slack = self.value, relaxation.slack(self.value)
+        stop = len(items) if sign > 0 else -1
+        for index in range(relaxation.split + sign, stop, sign):
+            weight, value, copies = items[index]
+            loss = abs(value * price_weight - weight * price_value)
+            if loss > slack:
+                continue
+            if known != self.value:
+                known, slack = self.value, relaxation.slack(self.value)
+            before = paid.get(weight, 0)
+            paid[weight] = before + loss * copies
+            if loss:
+                copies = min(copies, (slack - before) // loss)
+            for size in _bundles(copies):
+                yield index, sign * size
+
+
+def _longest_short_row(count: int, capacity: int) -> int:
+    """The length at which tensors overtake lists: later if wide or slow to set up."""
+    return 48 if capacity <= 2**15 else min(400 + count // 8, 2048)
+
+
+def _search(best: _Incumbent, longest: int) -> bool:
+    """Improve ``best`` while the row stays short; True once it is proved optimal."""
+    relaxation = best.relaxation
+    items = relaxation.items
+    additions, removals = best.moves(1), best.moves(-1)
+    addition, removal = next(additions, None), next(removals, None)
+    # (weight over the capacity, -value, one bit per move made)
+    row = [(-relaxation.room, -relaxation.value, 0)]
+    moves: list[_Move] = []
+    while row and best.value < best.bound:
+        if len(row) > longest:
+            return False
+        if addition and (len(moves) % 2 == 0 or not removal):
+            move, addition = addition, next(additions, None)
+        elif removal:
+            move, removal = removal, next(removals, None)
+        else:
+            break
+        weight, value, _ = items[move[0]]
+        weight, value, bit = weight * move[1], value * move[1], 1 << len(moves)
+        moves.append(move)
+        merged = row + [(w + weight, v - value, made | bit) for w, v, made in row]
+        merged.sort()
+
+        # Room fills at best at the rate of the next addition, and excess weight
+        # leaves at best at the rate of the next removal.
+        fill_weight, fill_value, _ = items[addition[0]] if addition else (1, 0, 0)
+        shed_weight, shed_value, _ = items[removal[0]] if removal else (0, 1, 0)
+        row, lowest, goal, winner = [], 1, -best.value - 1, None
+        for state in merged:
+            w, v, made = state
+            if v < lowest:
+                lowest = v
+                if w > 0:
+                    if (goal - v) * shed_weight >= w * shed_value:
+                        row.append(state)
+                    continue
+                if v <= goal:
+                    goal, winner = v - 1, made
+                if (goal - v) * fill_weight >= w * fill_value:
+                    row.append(state)
+        if winner is not None:
+            best.value = -goal - 1
+            best.take([m for i, m in enumerate(moves) if winner >> i & 1])
+    return True
+
+
+class _Core:
+    """The 0/1 problem over ``moves``, with all else fixed as in the relaxation."""
+
+    def __init__(self, relaxation: Relaxation, moves: Sequence[_Move]) -> None:
+        self.moves = sorted(moves)
+        self.pieces = []
+        # A removal is made up front, and its piece puts the copies back.
+        self.capacity, self.fixed_value = relaxation.room, relaxation.value
+        for index, change in self.moves:
+            weight, value, _ = relaxation.items[index]
+            self.pieces.append((weight * abs(change), value * abs(change)))
+            if change < 0:
+                self.capacity -= weight * change
+                self.fixed_value += value * change
+        self.capacity = min(self.capacity, sum(w for w, _ in self.pieces))
+        # Heavy pieces go first: they leave few states, and the bound then bites.
+        order = sorted(range(len(self.pieces)), key=lambda i: -self.pieces[i][0])
+        self.halves = order[: len(order) // 2], order[len(order) // 2 :]
+
+    def table_bytes(self) -> int:
+        """One byte per decision, and two rows of int64."""
+        return (len(self.pieces) + 16) * (self.capacity + 1)
+
+    def fits_table(self) -> bool:
+        return self.table_bytes() <= _TABLE_BYTES and fits_int64(self.pieces)
+
+    def moves_made(self, chosen: Sequence[int]) -> list[_Move]:
+        taken = set(chosen)
+        return [m for i, m in enumerate(self.moves) if (i in taken) == (m[1] > 0)]
+
+    def solve_halves(self, split: Split, memory_limit: int) -> list[int]:
+        chosen: list[int] = []
+        for half, (capacity, value) in zip(self.halves, (split[:2], split[2:])):
+            usable = [i for i in sorted(half) if self.pieces[i][0] <= capacity]
+            items = [(*self.pieces[i], 1) for i in usable]
+            counts = _best_counts(items, capacity, memory_limit, optimum=value)
+            chosen += itertools.compress(usable, counts)
+        return chosen
+
+
+def _trial_cores(best: _Incumbent, capacity: int) -> Iterator[_Core]:
+    """Ever wider cores, until one holds every open move or ``best`` meets the bound."""
+    relaxation = best.relaxation
+
+    def cheapness(move: _Move) -> tuple[int, int]:
+        index, change = move
+        return relaxation.loss(index) * abs(change), abs(index - relaxation.split)
+
+    wider = ((96 * 3**k, 1) for k in itertools.count())
+    for trial, (size, skew) in enumerate(itertools.chain(_FIRST_CORES, wider)):
+        if trial == 1:
+            tighter = cardinality_bound(relaxation, capacity, best.value)
+            best.bound = min(best.bound, tighter)
+        if best.value >= best.bound:
+            return
+        moves = [*best.moves(1), *best.moves(-1)]
+        if not moves:
+            return
+        everything = _Core(relaxation, moves)
+        if len(moves) <= size * 9 // 8 or everything.fits_table():
+            yield everything
+            return
+        moves.sort(key=cheapness)
+        spare = len(moves) - size if skew > 1 else 0
+        ranks = (i + spare * i**skew // size**skew for i in range(size))
+        yield _Core(relaxation, [moves[rank] for rank in ranks])
+
+
+def _widen(best: _Incumbent, capacity: int, memory_limit: int) -> None:
+    """Make ``best`` optimal by solving cores with tensors."""
+    pending: tuple[_Core, Split] | None = None
+    for core in _trial_cores(best, capacity):
+        target = best.value + 1 - core.fixed_value
+        if core.fits_table() and core.table_bytes() <= memory_limit:
+            chosen = solve_with_table(core.pieces, core.capacity)
+            if (value := sum(core.pieces[i][1] for i in chosen)) >= target:
+                pending, best.value = None, core.fixed_value + value
+                best.take(core.moves_made(chosen))
+        elif split := best_split(
+            core.pieces, core.halves, core.capacity, target, memory_limit
+        ):
+            # Only the last improvement is traced back to its items.
+            pending = core, split
+            best.value = core.fixed_value + split.left_value + split.right_value
+    if pending is not None:
+        core, split = pending
+        best.take(core.moves_made(core.solve_halves(split, memory_limit)))
+
+
+def _best_counts(
+    items: Sequence[Item], capacity: int, memory_limit: int, optimum: int | None = None
+) -> list[int]:
+    """How many copies of each item an optimum holds; ``items`` are by efficiency."""
+    relaxation = Relaxation(items, capacity)
+    if relaxation.split == len(items):
+        return relaxation.counts
+    best = _Incumbent(relaxation, optimum)
+    if not _search(best, _longest_short_row(len(items), capacity)):
+        _widen(best, capacity, memory_limit)
+    return best.counts
+
+
+def solve(
+    weights: Sequence[int], values: Sequence[float], capacity: int, memory_limit: int
+) -> list[int]:
+    """The ascending indices of an optimum. The caller has checked the arguments."""
+    reduced = Reduction(weights, values, capacity)
+    return reduced.indices(_best_counts(reduced.items, reduced.capacity, memory_limit))
