@@ -1,0 +1,129 @@
+# Owner(s): ["module: functorch"]
+"""Random programs have the same gradients under every budget and solver.
+
+AC_BUDGET_PROGRAMS=1000 runs more of them than the quick default.
+"""
+
+import os
+import random
+
+import torch
+import torch.nn.functional as F
+from ac_budget_utils import assert_same_step, mlp_inputs, train_step
+from torch._functorch import partitioners
+from torch.testing._internal.common_utils import run_tests, TestCase
+from torch.utils.checkpoint import checkpoint
+
+
+PROGRAMS = int(os.environ.get("AC_BUDGET_PROGRAMS", "24"))
+WIDTH = 16
+# Each is an expression in a and b (earlier activations), w (a weight), s (a buffer).
+PURE = [
+    *["torch.tanh({a} @ {w})"] * 4,
+    "{a}.sin() * {b}.cos()",
+    "{a} + {b}",
+    "F.layer_norm({a} + {b}.cos(), (WIDTH,))",
+    "F.gelu({a}).softmax(-1) * 4",
+    "({w} @ {a}.t()).t()",
+    "torch.cat({a}.chunk(2, 1)[::-1], 1)",
+    "{a}.reshape(-1, 4, 4).transpose(1, 2).reshape(-1, WIDTH)",
+    "{a} * {b}[:1].expand_as({a}).sigmoid()",
+    "{a} * {s}.cos()",
+    "({a} + {s}[:1]).sin()",
+    "{a} * {s}.clone()",
+]
+RANDOM = [
+    "F.dropout({a}, 0.3)",
+    "F.dropout({a}.tanh(), 0.5)",
+    "{a} + 0.3 * torch.randn({a}.shape)",
+    "{a} * torch.rand_like({b})",
+    "{a} * torch.bernoulli({b}.detach().sigmoid() * 0 + 0.75)",
+    "{a} * torch.empty(WIDTH).uniform_(0.5, 1.5)",
+]
+UPDATES = [
+    "{s}.add_(0.25)",
+    "{s}.mul_(0.5).add_({a}.detach().mean(0), alpha=0.5)",
+    "{s}[:4].neg_()",
+]
+
+
+def random_program(rng, noisy):
+    """The source of ``net``, which takes its ``region`` wrapper from its globals."""
+    names, lines = ["x"], []
+
+    def fill(template, pool):
+        return template.format(
+            a=pool[-1],
+            b=rng.choice(pool),
+            w=f"w{rng.randrange(3)}",
+            s=f"s{rng.randrange(2)}",
+        )
+
+    def expression(pool):
+        return fill(rng.choice(RANDOM if noisy and rng.random() < 0.3 else PURE), pool)
+
+    for step in range(rng.randint(5, 12)):
+        draw = rng.random()
+        if step == 0:
+            value = "torch.tanh(x @ w0)"
+        elif draw < 0.2:
+            lines.append(fill(rng.choice(UPDATES), names))
+            continue
+        elif draw < 0.35:
+            value = expression([f"({expression(['h'])})"])
+            value = f"region(lambda h: {value}, {names[-1]})"
+        else:
+            value = expression(names)
+        names.append(f"h{step}")
+        lines.append(f"{names[-1]} = {value}")
+    lines.append(f"return ({names[-1]} + {rng.choice(names)}).sin().mean()")
+    return "def net(s0, s1, x, w0, w1, w2):\n" + "".join(f"    {s}\n" for s in lines)
+
+
+def build(source, region):
+    scope = {"torch": torch, "F": F, "WIDTH": WIDTH, "region": region}
+    exec(source, scope)
+    return scope["net"]
+
+
+class TestGradientsUnderBudgets(TestCase):
+    def check(self, seed, backend, trials):
+        rng = random.Random(seed)
+        noisy, dynamic = rng.random() < 0.6, rng.random() < 0.3
+        source = random_program(rng, noisy)
+        net = build(source, lambda fn, h: checkpoint(fn, h, use_reentrant=False))
+        inputs = [torch.linspace(0.5, 1.5, WIDTH), torch.linspace(-1, 1, WIDTH)]
+        inputs += mlp_inputs(batch=rng.choice([24, 200]), width=WIDTH)
+        solvers = [
+            name
+            for name in partitioners._BUDGET_SOLVERS
+            if name not in ("ilp", "dynamic_memory_budget_dp")
+        ]
+        settings = [(1.0, "dp"), (0.0, rng.choice(solvers))]
+        settings += [(rng.uniform(0, 0.9), s) for s in rng.sample(solvers, trials)]
+        # Eager is the reference unless it would draw other random numbers. It runs
+        # without checkpoints, since those too would read a buffer after its update.
+        plain = build(source, lambda fn, h: fn(h))
+        want = None if noisy else train_step(plain, inputs, None)
+        for budget, solver in settings:
+            try:
+                got = train_step(net, inputs, backend, budget, solver, dynamic)
+                want = want or got
+                assert_same_step(got, want, tolerance=1e-3)
+            except Exception as error:
+                case = f"{seed=} {backend=} {budget=} {solver=} {dynamic=}\n{source}"
+                raise AssertionError(case) from error
+
+    def test_aot_eager(self):
+        for seed in range(PROGRAMS):
+            with self.subTest(seed=seed):
+                self.check(seed, "aot_eager", trials=4)
+
+    def test_inductor(self):
+        for seed in range(PROGRAMS // 8):
+            with self.subTest(seed=seed):
+                self.check(10_000 + seed, "inductor", trials=1)
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,60 @@
+# Owner(s): ["module: functorch"]
+import math
+
+import torch
+from torch._functorch import config, partitioners
+from torch.testing._internal.common_utils import run_tests, TestCase
+
+
+class TestBudgetSettings(TestCase):
+    def compile(self, **settings):
+        torch._dynamo.reset()
+        w = torch.ones(4, 4, requires_grad=True)
+        with config.patch(settings):
+            fn = torch.compile(lambda w: (w @ w).sin().sum(), backend="aot_eager")
+            fn(w).backward()
+        return w.grad
+
+    def error(self, **settings):
+        with self.assertRaises(torch._dynamo.exc.BackendCompilerFailed) as caught:
+            self.compile(**settings)
+        return str(caught.exception.inner_exception)
+
+    def test_misspelt_solver_at_every_budget(self):
+        for budget in (0.0, 0.5, 1.0):
+            message = self.error(
+                activation_memory_budget=budget, activation_memory_budget_solver="gredy"
+            )
+            self.assertIn("config.activation_memory_budget_solver must be", message)
+            self.assertIn("got 'gredy'. Did you mean 'greedy'?", message)
+            for name in partitioners._BUDGET_SOLVERS:
+                self.assertIn(repr(name), message)
+
+    def test_every_listed_solver_is_accepted(self):
+        for name in partitioners._BUDGET_SOLVERS:
+            grad = self.compile(activation_memory_budget_solver=name)
+            self.assertEqual(grad, torch.full((4, 4), 8 * math.cos(4)))
+
+    def test_misspelt_estimator(self):
+        self.assertExpectedInline(
+            self.error(activation_memory_budget_runtime_estimator="FLOPS"),
+            """torch._functorch.config.activation_memory_budget_runtime_estimator must be one of 'flops', 'profile', 'testing' or a custom callable, got 'FLOPS'. Did you mean 'flops'?""",  # noqa: E501
+        )
+
+    def test_profile_estimator_on_cpu(self):
+        message = self.error(activation_memory_budget_runtime_estimator="profile")
+        self.assertIn("this graph runs on the CPU. Use 'flops'", message)
+
+    def test_budget_out_of_range(self):
+        for budget in (math.nan, -0.1, None, "0.5"):
+            message = self.error(activation_memory_budget=budget)
+            self.assertIn("activation_memory_budget must be a number from 0", message)
+            self.assertIn(repr(budget), message)
+
+    def test_budget_that_looks_like_a_size(self):
+        for budget in (6 * 2**30, 6e9, "6GB"):
+            self.assertIn("not a size", self.error(activation_memory_budget=budget))
+
+
+if __name__ == "__main__":
+    run_tests()
