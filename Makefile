@@ -1,0 +1,44 @@
+TORCH ?= 2.13.0
+PYTHON ?= python3
+RELEASES := 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
+VENV := .venv-$(TORCH)
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-releases lint patches bench bench-peak clean
+
+demo: $(VENV)/.has-test
+	$(BIN)/torch-knapsack demo
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest $(ARGS)
+
+test-releases: $(VENV)/.has-test
+	$(BIN)/python tools/check_releases.py $(RELEASES)
+	$(MAKE) test TORCH=$(firstword $(RELEASES))
+	$(MAKE) test TORCH=$(lastword $(RELEASES))
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python tools/make_patches.py --check
+	$(BIN)/python tools/typecheck.py
+
+patches:
+	PYTHONPATH=tools $(PYTHON) tools/make_patches.py
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.solvers $(ARGS)
+
+bench-peak: $(VENV)/.has-bench $(VENV)/.has-models
+	$(BIN)/python -m benchmarks.peak $(ARGS)
+
+clean:
+	rm -rf .venv-* build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra of pyproject.toml.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$*]"
+	touch $@

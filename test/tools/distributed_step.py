@@ -1,0 +1,79 @@
+"""One rank of test_distributed.py: train under a budget, compare with one process."""
+
+import copy
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch._functorch import config
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "functorch"))
+from ac_budget_utils import record_graphs  # noqa: E402
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(6))
+        self.group = None
+
+    def forward(self, x):
+        scale = x.square().mean(0)
+        if self.group:
+            ops = torch.ops._c10d_functional
+            scale = ops.wait_tensor(ops.all_reduce(scale, "sum", self.group)) / 2
+        x = x / scale
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return x.square().mean()
+
+
+def check(wrapper, solver, budget):
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    single, batch = Net(), torch.randn(512, 32)
+    model = copy.deepcopy(single)
+    model.group = dist.group.WORLD.group_name
+    model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True)
+    if wrapper == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+    optimizers = [torch.optim.SGD(m.parameters(), 0.01) for m in (single, model)]
+    with (
+        config.patch(
+            activation_memory_budget=budget, activation_memory_budget_solver=solver
+        ),
+        record_graphs() as graphs,
+    ):
+        for _ in range(2):
+            single(batch).backward()
+            model(batch.chunk(2)[dist.get_rank()]).backward()
+            for got, want in zip(model.parameters(), single.parameters(), strict=True):
+                grad = got.grad
+                grad = grad.full_tensor() if isinstance(grad, DTensor) else grad
+                torch.testing.assert_close(grad, want.grad)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    forward, backward = map(str, graphs)
+    assert "all_reduce.default" in forward and "all_reduce.default" not in backward
+    assert "aten.addmm" in backward, "the budget had no effect"
+    plans = [None, None]
+    dist.all_gather_object(plans, backward)
+    assert plans[0] == plans[1]
+
+
+dist.init_process_group("gloo")
+for wrapper in ("ddp", "fsdp2"):
+    for setting in sys.argv[1:]:
+        solver, budget = setting.split("=")
+        check(wrapper, solver, float(budget))
+        if dist.get_rank() == 0:
+            print("ok", wrapper, setting, flush=True)
+dist.destroy_process_group()

@@ -1,0 +1,56 @@
+import signal
+import subprocess
+import sys
+
+from torch_knapsack.install import status
+
+
+USES_THE_PATCHES = (
+    "from torch._functorch._activation_checkpointing.knapsack import solve_knapsack;"
+    "print(solve_knapsack([2, 3, 4], [3, 4, 5], 5))"
+)
+
+
+def test_children_get_the_patched_torch_and_the_install_is_untouched(tool, installed):
+    before = status(installed)
+    spawn = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {USES_THE_PATCHES!r}])"  # noqa: E501
+    assert tool("run", "--", "python", "-c", spawn).stdout == "[0, 1]\n"
+    assert status(installed) == before
+
+
+def test_exit_status_and_signals_are_the_commands_own(tool):
+    assert tool("run", "--", "sh", "-c", "exit 7").returncode == 7
+    assert tool("run", "--", "sh", "-c", "kill -TERM $$").returncode == -signal.SIGTERM
+    assert tool("run", "--", "sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+
+
+def test_arguments_reach_the_command_unchanged(tool):
+    result = tool("run", "--", "printf", "%s|", "--help", "--", "a b")
+    assert result.stdout == "--help|--|a b|"
+
+
+def test_missing_commands(tool, tmp_path):
+    result = tool("run", "--", "no-such-command")
+    assert (result.returncode, "command not found" in result.stderr) == (127, True)
+    assert "no command given" in tool("run").stderr
+    (tmp_path / "train.py").touch()
+    assert "-- python train.py" in tool("run", "--", "train.py", cwd=tmp_path).stderr
+
+
+def test_ranks_that_start_together_share_one_view(plain_env, tmp_path):
+    env = {**plain_env, "TORCH_KNAPSACK_CACHE": str(tmp_path)}
+    command = [sys.executable, "-m", "torch_knapsack", "run", "--"]
+    command += ["sh", "-c", 'grep -c exact "$PYTHONPATH/torch/_functorch/config.py"']
+    ranks = [subprocess.Popen(command, env=env) for _ in range(8)]
+    assert [rank.wait() for rank in ranks] == [0] * 8
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_activate(plain_env):
+    def python(code):
+        command = [sys.executable, "-c", code]
+        return subprocess.run(command, env=plain_env, capture_output=True, text=True)
+
+    activate = "import torch_knapsack; torch_knapsack.activate();"
+    assert python(activate + USES_THE_PATCHES + ";" + activate).stdout == "[0, 1]\n"
+    assert "already imported" in python("import torch;" + activate).stderr

@@ -1,0 +1,89 @@
+"""The ``torch-knapsack`` command line."""
+
+import argparse
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import install, launch
+from .errors import KnapsackError
+from .series import patch_files, series_for
+from .shadow import activate
+from .target import find_target
+
+
+def _export(folder: Path, version: str | None) -> int:
+    files = patch_files(series_for(version or find_target().version))
+    names = {file.name for file in files}
+    if strays := sorted(f.name for f in folder.glob("*.patch") if f.name not in names):
+        raise KnapsackError(
+            f"{folder} already holds other patches ({strays[0]}), which `git am` would "
+            "pick up too. Name an empty folder."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
+    print(
+        f"wrote {len(files)} patches. In a checkout: git am {folder.resolve()}/*.patch"
+    )
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="torch-knapsack",
+        description="Exact solvers and a safe activation memory budget for "
+        "torch.compile, as patches to PyTorch.",
+    )
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return actions.add_parser(name, help=summary, description=summary)
+
+    for name, summary in (
+        ("apply", "patch a torch tree in place"),
+        ("revert", "restore the files that apply changed"),
+        ("status", "say whether a torch tree is patched"),
+    ):
+        add(name, summary).add_argument(
+            "target",
+            nargs="?",
+            type=Path,
+            metavar="TARGET",
+            help="a PyTorch checkout, or a folder that holds torch/ "
+            "(default: the installed torch)",
+        )
+    run = add("run", "run a command against a patched torch; the install is untouched")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    export = add("export", "write the mail patches, for git am or patch -p1")
+    export.add_argument("folder", type=Path, metavar="DIR")
+    export.add_argument(
+        "--torch", metavar="VERSION", help="the release (default: the installed one)"
+    )
+    add("demo", "train a small built-in transformer under a memory budget")
+    return parser
+
+
+def _dispatch(args: argparse.Namespace) -> int:
+    if args.action == "export":
+        return _export(args.folder, args.torch)
+    if args.action == "demo":
+        activate()
+        from .demo import main as demo
+
+        return demo()
+    if args.action == "run":
+        command = args.command[1:] if args.command[:1] == ["--"] else args.command
+        return launch.run(command)
+    print(getattr(install, args.action)(find_target(args.target)))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return _dispatch(args)
+    except (KnapsackError, OSError) as error:
+        print(f"torch-knapsack: {error}", file=sys.stderr)
+        return error.exit_status if isinstance(error, KnapsackError) else 1

@@ -1,0 +1,98 @@
+"""A patched view of the installed torch, which leaves the install untouched.
+
+The view is a cached folder that links to torch's entries and holds a patched copy of
+``_functorch``. An import hook would be smaller, but Inductor's cache key reads the
+source files and would miss it, and child processes would not inherit it.
+"""
+
+import hashlib
+import importlib
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from .errors import KnapsackError
+from .install import is_current, patched_sources
+from .record import RECORD_PATH
+from .target import find_target, Target
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("TORCH_KNAPSACK_CACHE"):
+        return Path(chosen).absolute()
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base, "torch-knapsack").absolute()
+
+
+def _build(view: Path, links: list[Path], sources: dict[str, bytes]) -> None:
+    view.parent.mkdir(parents=True, exist_ok=True)
+    # Ranks that start together each build their own, and the first rename wins.
+    with tempfile.TemporaryDirectory(dir=view.parent, prefix="building-") as scratch:
+        draft = Path(scratch, "view")
+        for path, data in sources.items():
+            (draft / path).parent.mkdir(parents=True, exist_ok=True)
+            (draft / path).write_bytes(data)
+        for entry in links:
+            (draft / "torch" / entry.name).symlink_to(entry, entry.is_dir())
+        try:
+            draft.rename(view)
+        except OSError:
+            if not view.is_dir():
+                raise
+
+
+def patched_view(target: Target) -> Path | None:
+    """The folder to put first on the import path; None if torch is patched already."""
+    patched = patched_sources(target)[1]
+    if is_current(target, patched):
+        return None
+    torch = target.root / "torch"
+    left_out = ("_functorch", "__pycache__", Path(RECORD_PATH).name)
+    links = sorted(entry for entry in torch.iterdir() if entry.name not in left_out)
+    sources = {
+        file.relative_to(target.root).as_posix(): file.read_bytes()
+        for file in sorted((torch / "_functorch").rglob("*"))
+        if file.is_file() and "__pycache__" not in file.parts
+    }
+    sources.update((p, data) for p, data in patched.items() if p.startswith("torch/"))
+    key = hashlib.sha256(repr((links, list(sources))).encode())
+    for data in sources.values():
+        key.update(data)
+    view = _cache_folder() / f"{target.version}-{key.hexdigest()[:16]}"
+    try:
+        # A cleaner of old files may have emptied part of it.
+        if view.is_dir() and not all((view / path).exists() for path in sources):
+            shutil.rmtree(view, ignore_errors=True)
+        if not view.is_dir():
+            _build(view, links, sources)
+    except OSError as error:
+        raise KnapsackError(
+            f"cannot build the patched view of torch in {view.parent}: {error}. Set "
+            "TORCH_KNAPSACK_CACHE to a writable folder that allows symbolic links, or "
+            "use `torch-knapsack apply`."
+        ) from error
+    return view
+
+
+def activate() -> None:
+    """Make ``import torch`` load the patched torch, here and in child processes.
+
+    Call it before torch is imported. The installed files do not change.
+
+    Raises:
+        KnapsackError: An unpatched torch is already imported, or cannot be patched.
+    """
+    view = patched_view(find_target())
+    if view is None:
+        return
+    if "torch" in sys.modules:
+        raise KnapsackError(
+            "torch is already imported: call torch_knapsack.activate() before any "
+            "`import torch`, or start Python with `torch-knapsack run --`."
+        )
+    sys.path.insert(0, str(view))
+    paths = [str(view), os.environ.get("PYTHONPATH", "")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    importlib.invalidate_caches()
