@@ -1,0 +1,75 @@
+"""Capture the partitioner's knapsack from a model, on fake tensors, into graphs/.
+
+To capture a model of your own, use ``torch-knapsack explain --plan-only``: its report
+holds the same instance.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch_knapsack
+
+
+torch_knapsack.activate()
+
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from torch._functorch import config, partitioners  # noqa: E402
+from torch._functorch._activation_checkpointing import plan_report  # noqa: E402
+
+from . import models  # noqa: E402
+from .fake_compile import at_the_partitioner  # noqa: E402
+from .instances import GRAPHS  # noqa: E402
+
+
+MODELS: dict[str, tuple[str, Callable[[], models.Workload]]] = {
+    "efficientnet_b3": ("EfficientNet-B3, batch 32, 300x300", models.efficientnet),
+    "mixture_of_experts": (
+        "8 layers of 16 experts with uneven loads, width 1024, 8192 tokens",
+        models.mixture_of_experts,
+    ),
+    "swin_tiny": ("Swin-T, batch 64, 224x224", models.swin),
+    "unet": (
+        "U-Net of widths 48 to 720, batch 8, 320x320",
+        lambda: models.unet((48, 112, 208, 400, 720), 8, 320),
+    ),
+}
+
+
+def capture(name: str, folder: Path) -> None:
+    description, build = MODELS[name]
+
+    def visit(joint_graph: Any, node_info: Any) -> None:
+        with (
+            config.patch(activation_memory_report_dir=str(folder)),
+            plan_report.recorded_knapsacks() as found,
+        ):
+            partitioners.choose_saved_values_set(joint_graph, node_info, 0.05)
+        origin = (
+            f"{description}, float32, transformers {transformers.__version__} with fake "
+            f"CPU tensors, backend inductor, torch {torch.__version__}, flops estimator."
+        )
+        del found[0]["max_memory"]
+        instance = {"name": name, "origin": origin, **found[0]}
+        (folder / f"{name}.json").write_text(json.dumps(instance) + "\n")
+        kinds = len(set(zip(instance["bytes"], instance["runtime"])))
+        print(f"{name}: {len(instance['bytes'])} items of {kinds} kinds")
+
+    at_the_partitioner(build, visit)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--out", type=Path, default=GRAPHS)
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    for name in args.models:
+        capture(name, args.out)
+
+
+if __name__ == "__main__":
+    main()
