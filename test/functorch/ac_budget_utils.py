@@ -2,6 +2,8 @@
 """Compile a training step under some budget settings, and look at its partition."""
 
 import contextlib
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
 
@@ -17,6 +19,7 @@ class Step:
     loss: torch.Tensor
     grads: tuple
     inputs: list
+    run: Callable  # the same step again, or on other inputs
     forward: torch.fx.Graph = None
     backward: torch.fx.Graph = None
 
@@ -57,6 +60,13 @@ def train_step(fn, inputs, backend, budget=1.0, solver="dp", dynamic=False, **se
     inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
     if backend is not None:
         fn = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)
+
+    def run(inputs=inputs):
+        torch.manual_seed(0)
+        loss = fn(*inputs)
+        leaves = [x for x in inputs if x.requires_grad]
+        return loss.detach(), torch.autograd.grad(loss, leaves, materialize_grads=True)
+
     with (
         config.patch(
             activation_memory_budget=budget,
@@ -66,11 +76,19 @@ def train_step(fn, inputs, backend, budget=1.0, solver="dp", dynamic=False, **se
         ),
         record_graphs() as graphs,
     ):
-        torch.manual_seed(0)
-        loss = fn(*inputs)
-        leaves = [x for x in inputs if x.requires_grad]
-        grads = torch.autograd.grad(loss, leaves, materialize_grads=True)
-    return Step(loss.detach(), grads, inputs, *graphs[-2:])
+        return Step(*run(), inputs, run, *graphs[-2:])
+
+
+def measured_peak(fn):
+    """The most bytes of CPU tensors that ``fn`` holds at once."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profiler:
+        fn()
+    events = sorted(
+        profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns()
+    )
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
 
 def mlp_inputs(layers=3, batch=256, width=32):

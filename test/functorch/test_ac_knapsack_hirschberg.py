@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from ac_budget_utils import measured_peak
 from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing import (
     knapsack,
@@ -20,7 +21,6 @@ from torch._functorch._activation_checkpointing.knapsack import (
     solve_knapsack,
 )
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.profiler import profile, ProfilerActivity
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -91,14 +91,6 @@ def random_thresholds(rng):
         yield
 
 
-def peak_tensor_bytes(fn):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        fn()
-    events = profiler.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.nbytes())
-    return max(itertools.accumulate((change for _, change in changes), initial=0))
-
-
 class KnapsackTestCase(TestCase):
     def assertExact(self, got, want, msg=None):
         """assertEqual would allow a tolerance."""
@@ -161,7 +153,7 @@ class TestSolveKnapsack(KnapsackTestCase):
         for count in (100, 400):
             instance = irreducible_instance(count, capacity)
             peaks.append(
-                peak_tensor_bytes(lambda i=instance: self.assertOptimal(i, i[2] - 1))
+                measured_peak(lambda i=instance: self.assertOptimal(i, i[2] - 1))
             )
         self.assertGreater(min(peaks), capacity)  # the rows were really built
         self.assertLess(max(peaks), 24 * capacity)
@@ -174,7 +166,7 @@ class TestSolveKnapsack(KnapsackTestCase):
             with self.assertRaisesRegex(MemoryError, "memory_limit=2000000 bytes"):
                 solve_knapsack(*instance, memory_limit=2_000_000)
 
-        self.assertLess(peak_tensor_bytes(solve), 2_000_000)
+        self.assertLess(measured_peak(solve), 2_000_000)
 
 
 class TestHirschberg(KnapsackTestCase):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
     from torch._functorch.partitioners import NodeInfo
-    from torch.fx import Node
+    from torch.fx import Graph, Node
 
 
 def compiling_with_inductor() -> bool:
@@ -47,6 +47,13 @@ def view_source(node: Node) -> Node | None:
     ):
         return node.all_input_nodes[0] if node.all_input_nodes else None
     return None
+
+
+def subgraphs(node: Node) -> list[Graph]:
+    """The bodies of a higher-order op."""
+    names = [str(arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"]
+    bodies = [getattr(node.graph.owning_module, name, None) for name in names]
+    return [body.graph for body in bodies if isinstance(body, torch.fx.GraphModule)]
 
 
 class Backward(NamedTuple):

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .plan_utils import compiling_with_inductor, save_results_of
+from .plan_utils import compiling_with_inductor, save_results_of, subgraphs
 
 
 if TYPE_CHECKING:
@@ -49,16 +49,9 @@ def is_random(node: Node) -> bool:
         return _argument(node, "dropout_p") != 0
     if not isinstance(node.target, torch._ops.HigherOrderOperator):
         return False
-    for argument in pytree.tree_leaves((node.args, node.kwargs)):
-        if _has_tag(argument):
-            return True
-        if isinstance(argument, torch.fx.Node) and argument.op == "get_attr":
-            body = getattr(node.graph.owning_module, str(argument.target), None)
-            if isinstance(body, torch.fx.GraphModule) and any(
-                map(is_random, body.graph.nodes)
-            ):
-                return True
-    return False
+    return any(map(_has_tag, node.args)) or any(
+        is_random(inner) for graph in subgraphs(node) for inner in graph.nodes
+    )
 
 
 def replay_state_bytes(node: Node) -> int | None:

@@ -1,0 +1,245 @@
+# Owner(s): ["module: functorch"]
+import itertools
+import random
+import re
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from ac_budget_utils import (
+    assert_same_step,
+    measured_peak,
+    mlp,
+    mlp_inputs,
+    train_step,
+)
+from torch._functorch import partitioners
+from torch._functorch._activation_checkpointing import peak_planner
+from torch._functorch._activation_checkpointing.recompute_cost import op_flops
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+    TestCase,
+)
+from torch.utils.checkpoint import (
+    checkpoint,
+    CheckpointPolicy,
+    create_selective_checkpoint_contexts,
+)
+
+
+def block(x, up, down, table):
+    return x + F.dropout(F.gelu(F.layer_norm(x, (32,)) @ up * table) @ down, 0.1)
+
+
+def residual(x, *weights, wrap=lambda fn, *args: fn(*args)):
+    table = x[:, :1].cos()  # live throughout, like a rotary table
+    for up, down in zip(weights[::2], weights[1::2]):
+        x = wrap(block, x, up, down, table)
+    return x.square().mean()
+
+
+def attention(x, *weights):
+    x = x.view(4, 1, -1, 32)
+    memory = (x @ weights[0]).tanh()  # an encoder's output
+    for weight in weights[1:]:
+        x = x + F.scaled_dot_product_attention(x @ weight, memory, memory)
+    return x.square().mean()
+
+
+def unet(x, *weights):
+    x, skips = x.view(4, 16, 16, 32).permute(0, 3, 1, 2).contiguous(), []
+    for weight in weights[:3]:
+        skips.append(x := F.conv2d(x, weight[..., None, None]).relu())
+    for weight in weights[3:6]:
+        x = F.conv2d(F.group_norm(x + skips.pop(), 4), weight[..., None, None]).tanh()
+    return x.square().mean()
+
+
+NETS = {"residual": residual, "attention": attention, "unet": unet}
+INPUTS = mlp_inputs(layers=12, batch=1024)
+
+
+def planned(net, inputs=INPUTS, budget=0.0, backend="aot_eager", **settings):
+    """A step under the planner, with its search and the plan that it picked."""
+    found, best_under = [], peak_planner.PeakSearch.best_under
+
+    def spy(search, limit):
+        found.extend([search, best_under(search, limit)])
+        return found[-1]
+
+    with mock.patch.object(peak_planner.PeakSearch, "best_under", spy):
+        step = train_step(net, inputs, backend, budget, "peak", **settings)
+    return step, *found
+
+
+@instantiate_parametrized_tests
+class TestPeakPlanner(TestCase):
+    @parametrize("name", list(NETS))
+    def test_the_estimate_is_the_measured_peak(self, name):
+        want = train_step(NETS[name], INPUTS, "aot_eager")
+        peaks = [measured_peak(want.run)]
+        for budget in (0.5, 0.0):
+            step, _, plan = planned(NETS[name], budget=budget)
+            assert_same_step(step, want)
+            peaks.append(measured_peak(step.run))
+            self.assertLessEqual(peaks[-1], 1.02 * plan.peak)
+            self.assertGreaterEqual(peaks[-1], 0.9 * plan.peak)
+        self.assertTrue(peaks[0] > peaks[1] > peaks[2], peaks)
+
+    def test_limit_holds_under_inductor(self):
+        want = train_step(residual, INPUTS, "inductor")
+        limit = int(0.7 * measured_peak(want.run))
+        step, *_ = planned(
+            residual, backend="inductor", activation_memory_peak_limit=limit
+        )
+        assert_same_step(step, want)
+        self.assertLessEqual(measured_peak(step.run), 1.15 * limit)
+
+    def test_beats_checkpointing_every_block_and_the_knapsack(self):
+        def by_hand(*args):
+            return residual(*args, wrap=lambda *a: checkpoint(*a, use_reentrant=False))
+
+        lowest = measured_peak(planned(residual)[0].run)
+        self.assertLessEqual(
+            lowest, 1.05 * measured_peak(train_step(by_hand, INPUTS, None).run)
+        )
+        for budget in (0.0, 0.1, 0.3):
+            stock = train_step(residual, INPUTS, "aot_eager", budget)
+            limit = measured_peak(stock.run)
+            self.assertLess(lowest, limit)
+            ours = planned(residual, activation_memory_peak_limit=limit)[0]
+            self.assertLess(len(ours.backward_ops("mm")), len(stock.backward_ops("mm")))
+
+    def test_a_lower_limit_never_gives_a_higher_peak(self):
+        _, search, lowest = planned(residual)
+        span = search.default.peak - lowest.peak
+        limits = [lowest.peak + span * i // 60 for i in range(61)]
+        peaks = [search.best_under(limit).peak for limit in limits]
+        self.assertEqual(peaks, sorted(peaks))
+        self.assertTrue(all(peak <= limit for peak, limit in zip(peaks, limits)))
+        self.assertGreater(len(set(peaks)), 8)
+
+    def test_default_plan_stands_at_budget_one_and_when_it_fits(self):
+        want = str(train_step(residual, INPUTS, "aot_eager").backward)
+        self.assertEqual(str(planned(residual, budget=1.0)[0].backward), want)
+        # The limit selects the planner, and overrides the fraction.
+        got = train_step(
+            residual, INPUTS, "aot_eager", 0.0, activation_memory_peak_limit="1GB"
+        )
+        self.assertEqual(str(got.backward), want)
+
+    def test_error_names_a_limit_that_works(self):
+        with self.assertRaisesRegex(
+            RuntimeError, "lowest peak that the planner"
+        ) as caught:
+            train_step(
+                residual, INPUTS, "aot_eager", activation_memory_peak_limit="1KiB"
+            )
+        advice = re.search(r"limit to '(.*?)'", str(caught.exception))[1]
+        _, search, plan = planned(residual, activation_memory_peak_limit=advice)
+        self.assertLessEqual(plan.peak, 1.01 * search.frontier()[0].peak)
+
+    def test_user_checkpoints_and_policies_are_honoured(self):
+        def policy(ctx, op, *args, **kwargs):
+            if op is torch.ops.aten.mm.default:
+                return CheckpointPolicy.MUST_SAVE
+            return CheckpointPolicy.MUST_RECOMPUTE
+
+        def context():
+            return create_selective_checkpoint_contexts(policy)
+
+        def net(x, *weights):
+            def region(h):
+                return (h @ weights[0]).erf().sinh()
+
+            x = checkpoint(region, x, use_reentrant=False, context_fn=context)
+            return residual(x, *weights)
+
+        want = train_step(net, INPUTS, "aot_eager")
+        for budget in (0.0, 0.9):
+            step = planned(net, budget=budget)[0]
+            assert_same_step(step, want)
+            saved = {node.name for node in step.saved()}
+            self.assertEqual(saved & {"mm", "erf", "sinh"}, {"mm"})
+
+    def test_dynamic_shapes_plan_for_the_hint_and_add_no_guard(self):
+        step, _, plan = planned(mlp(), dynamic=True)
+        self.assertLessEqual(measured_peak(step.run), 1.02 * plan.peak)
+        larger = mlp_inputs(layers=12, batch=1500)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            got = step.run(larger)
+        self.assertEqual(got[1], train_step(mlp(), larger, None).grads)
+
+    def test_estimator_is_honoured(self):
+        def redone_when_costly(costly):
+            def estimate(node):
+                return 1000 if costly in str(node.target) else 1
+
+            with mock.patch.object(partitioners, "estimate_runtime", estimate):
+                settings = {"activation_memory_budget_runtime_estimator": "testing"}
+                step = planned(residual, budget=0.3, **settings)[0]
+            return len(step.backward_ops("gelu.default")), len(step.backward_ops("mm"))
+
+        gelu, mm = redone_when_costly("gelu"), redone_when_costly("mm")
+        self.assertTrue(gelu[0] < mm[0] and gelu[1] > mm[1], (gelu, mm))
+
+    def test_attention_is_priced_on_the_cpu(self):
+        (node, *_) = [
+            n
+            for n in train_step(attention, INPUTS, "aot_eager").forward.nodes
+            if "attention" in str(n.target)
+        ]
+        self.assertEqual(op_flops(node), 2 * 2 * 4 * 256 * 256 * 32)
+
+    def test_warns_once_about_a_second_graph(self):
+        with (
+            mock.patch.object(peak_planner, "_graphs_limited", itertools.count(1)),
+            mock.patch.object(peak_planner.log, "warning") as warning,
+        ):
+            for expected in (0, 1, 1):
+                planned(mlp(), mlp_inputs(), activation_memory_peak_limit="1GiB")
+                self.assertEqual(warning.call_count, expected)
+        self.assertIn("each compiled graph", warning.call_args.args[0])
+
+    def test_gap_to_the_optimum_over_every_plan(self):
+        worst_peak = worst_cost = 0
+        for seed in range(12):
+            rng = random.Random(seed)
+            widths = [rng.choice([16, 32, 64, 128]) for _ in range(7)]
+            skips = [rng.random() < 0.3 for _ in widths]
+            inputs = [torch.randn(512, widths[0])]
+            inputs += [
+                torch.randn(s, requires_grad=True) for s in itertools.pairwise(widths)
+            ]
+
+            def net(x, *weights, skips=skips):
+                earlier = {}
+                for weight, skip in zip(weights, skips):
+                    x = x @ weight
+                    x = x * earlier.get(x.shape[1], x) if skip else x.sin()
+                    earlier[x.shape[1]] = x
+                return x.sum()
+
+            _, search, lowest = planned(net, inputs)
+            choices = sorted(search.graph.savable - search.graph.results)
+            every_plan = sorted(
+                (estimate.peak, estimate.cost)
+                for count in range(len(choices) + 1)
+                for saved in itertools.combinations(choices, count)
+                for estimate in [search.estimate(frozenset(saved))]
+            )
+            worst_peak = max(worst_peak, lowest.peak / every_plan[0][0] - 1)
+            forward, optimum = sum(op.cost for op in search.graph.ops), float("inf")
+            for peak, cost in every_plan:
+                if cost < optimum and lowest.peak <= peak < search.default.peak:
+                    optimum = cost
+                    gap = (search.best_under(peak).cost - optimum) / forward
+                    worst_cost = max(worst_cost, gap)
+        self.assertLessEqual(worst_peak, 0.001)
+        self.assertLessEqual(worst_cost, 0.001)
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,127 @@
+"""Cut the forward into segments that the backward can rebuild one at a time.
+
+Saving every buffer that is live across a point of the forward stops recomputation
+there. Good points are those where little is live, such as the residual stream between
+blocks. A skip connection or a mask crosses many points, and is paid for once.
+
+While a segment is rebuilt, only the cuts before it are still held. So segments early
+in the model can be longer than late ones, and a shortest-path search finds how long.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+from .peak_graph import INPUT
+
+
+if TYPE_CHECKING:
+    from .peak_estimate import PeakEstimator
+
+
+# A segment spans at most this many candidate points, which keeps the search linear.
+_LONGEST_SEGMENT = 64
+
+
+class CutPoints:
+    def __init__(self, estimate: PeakEstimator) -> None:
+        graph = self._graph = estimate.graph
+        everything = estimate(graph.savable)
+        order = everything.forward.order
+        place_of = {op: place for place, op in enumerate(order)}
+        self._birth = {b: place_of[op] for op in order for b in graph.ops[op].outputs}
+
+        # The memory of the step that saves everything, by how far it has unwound:
+        # the op before which the forward had stored as much as is still held.
+        stored = [0] * len(order)
+        freed = [0] * len(everything.backward.order)
+        for buffer in everything.saved - graph.pinned:
+            stored[self._birth[buffer]] += graph.sizes[buffer]
+            freed[everything.backward.last_use.get(buffer, -1)] += graph.sizes[buffer]
+        stored_before = [0, *itertools.accumulate(stored)]
+        highest, held = [0] * len(order), stored_before[-1]
+        for memory, size in zip(everything.backward.memory, freed):
+            front = max(bisect.bisect_left(stored_before, held) - 1, 0)
+            highest[front] = max(highest[front], memory)
+            held -= size
+
+        self._points = self._find_points(order, estimate(frozenset()).backward.last_use)
+        # By its last point, each segment as (first point, the bytes that it needs
+        # beside earlier cuts, the bytes that the cut at its end adds).
+        self._segments: list[list[tuple[int, int, int]]] = []
+        places = [place for place, _ in self._points]
+        tops = [max(highest[a:b], default=0) for a, b in itertools.pairwise(places)]
+        for last, (_, live) in enumerate(self._points):
+            waiting = sorted(live, key=self._birth.__getitem__)
+            segments, top, added = [], 0, 0
+            for first in reversed(range(max(last - _LONGEST_SEGMENT, 0), last)):
+                top = max(top, tops[first])
+                while waiting and self._birth[waiting[-1]] >= places[first]:
+                    added += graph.sizes[waiting.pop()]
+                segments.append((first, top - stored_before[places[first]], added))
+            self._segments.append(segments)
+
+    def _find_points(
+        self, order: list[int], needed: dict[int, int]
+    ) -> list[tuple[int, list[int]]]:
+        """Both ends and the local minima of live bytes, as (place, live buffers)."""
+        graph = self._graph
+        live: set[int] = set()
+        points = []
+        for place in reversed(range(1, len(order))):
+            op = graph.ops[order[place]]
+            live.difference_update(op.outputs)
+            live.update(
+                b
+                for b in op.inputs
+                if b in needed and graph.makers[b] != INPUT and b not in graph.pinned
+            )
+            savable = live & graph.savable
+            # Inside a checkpointed region, too little can be saved to make a cut.
+            blocked = sum(graph.sizes[b] for b in live - savable)
+            size = sum(graph.sizes[b] for b in savable)
+            points.append((size if blocked <= size else math.inf, place, list(savable)))
+        points.reverse()
+        sizes = [math.inf, *(size for size, _, _ in points), math.inf]
+        minima = [
+            (place, buffers)
+            for (size, place, buffers), before, after in zip(points, sizes, sizes[2:])
+            if size < before and size <= after
+        ]
+        return [(0, []), *minima, (len(order), [])]
+
+    def plan(self, peak: float) -> frozenset[int] | None:
+        """The cuts that save the fewest bytes and should stay under ``peak``."""
+        held: list[float] = [0]
+        previous = [0]
+        for segments in self._segments[1:]:
+            best, choice = math.inf, 0
+            for first, needed, added in segments:
+                if needed > peak:
+                    break
+                if held[first] + needed <= peak and held[first] + added < best:
+                    best, choice = held[first] + added, first
+            held.append(best)
+            previous.append(choice)
+        if held[-1] == math.inf:
+            return None
+        saved: list[int] = []
+        point = previous[-1]
+        while point:
+            saved += self._points[point][1]
+            point = previous[point]
+        return frozenset(saved)
+
+    def lowest_peak(self) -> float:
+        """The least ``peak`` for which ``plan`` has an answer, to within 0.2%."""
+        low, high = 1.0, 2.0**64
+        while high > 1.002 * low:
+            middle = math.sqrt(low * high)
+            if self.plan(middle) is None:
+                low = middle
+            else:
+                high = middle
+        return high

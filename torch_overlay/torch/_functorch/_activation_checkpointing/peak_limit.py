@@ -1,0 +1,53 @@
+"""Read ``activation_memory_peak_limit``, and write sizes that it reads back."""
+
+import math
+import numbers
+import re
+from fractions import Fraction
+
+
+_UNITS = {
+    "b": 1,
+    **{f"{prefix}b": 1000 ** (i + 1) for i, prefix in enumerate("kmgt")},
+    **{f"{prefix}ib": 1024 ** (i + 1) for i, prefix in enumerate("kmgt")},
+}
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*([a-z]*)")
+
+
+def parse_peak_limit(value: object) -> int:
+    """The limit in bytes. Raises RuntimeError on anything that needs a guess."""
+    size: float | Fraction | None = None
+    hint = ""
+    if isinstance(value, str):
+        if match := _SIZE.fullmatch(value.strip().lower()):
+            number, unit = match[1], match[2] or "b"
+            if unit in _UNITS:
+                size = Fraction(number) * _UNITS[unit]
+            elif unit in tuple("kmgt"):
+                prefix = number + unit.upper()
+                hint = f" That could mean {prefix}B or {prefix}iB."
+            if size is not None and not match[2] and size < 1024:
+                size, hint = None, " It has no unit."
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        size = float(value)
+        if 0 < size <= 1:
+            size = None
+            hint = " For a share of the peak, set activation_memory_budget instead."
+    if size is None or not 1 <= size < math.inf:
+        raise RuntimeError(
+            "torch._functorch.config.activation_memory_peak_limit must be None, a "
+            "positive number of bytes (6 * 2**30, 6e9), or text with one of the units "
+            "B, KB, MB, GB, TB (powers of 1000) or KiB, MiB, GiB, TiB (powers of 1024), "
+            f"such as '6GiB' or '6 gb'; got {value!r}.{hint}"
+        )
+    return math.floor(size)
+
+
+def format_peak_limit(size: int) -> str:
+    """Three or four digits, rounded up: as a limit, the text still admits ``size``."""
+    for unit in ("TiB", "GiB", "MiB", "KiB"):
+        scale = _UNITS[unit.lower()]
+        if size >= scale:
+            digits = max(3 - len(str(size // scale)), 0)
+            return f"{-(-size * 10**digits // scale) / 10**digits:.{digits}f}{unit}"
+    return f"{size}B"
