@@ -1,6 +1,7 @@
 """One rank of test_distributed.py: train under a budget, compare with one process."""
 
 import copy
+import os
 import sys
 from pathlib import Path
 
@@ -76,4 +77,5 @@ for wrapper in ("ddp", "fsdp2"):
         check(wrapper, solver, float(budget))
         if dist.get_rank() == 0:
             print("ok", wrapper, setting, flush=True)
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads can abort the interpreter as it shuts down

@@ -10,7 +10,7 @@ def test_two_ranks_with_ddp_and_fsdp2(tool):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    settings = ["dp=0.0", "exact=0.3"]
+    settings = ["dp=0.0", "exact=0.3", "peak=0.1"]
     result = tool(
         *("run", "--", "torchrun", "--nproc-per-node=2"),
         *("--master-addr=127.0.0.1", f"--master-port={port}"),

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import install, launch
+from . import explain, install, launch
 from .errors import KnapsackError
 from .series import patch_files, series_for
 from .shadow import activate
@@ -55,7 +55,26 @@ def _parser() -> argparse.ArgumentParser:
             "(default: the installed torch)",
         )
     run = add("run", "run a command against a patched torch; the install is untouched")
-    run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    explaining = add("explain", "run a training script, and report on each graph")
+    explaining.add_argument(
+        "--out",
+        type=Path,
+        default=Path("knapsack-reports"),
+        metavar="DIR",
+        help="where the reports and pictures go (default: %(default)s)",
+    )
+    explaining.add_argument(
+        "--plan-only",
+        action="store_true",
+        help="stop after the first graph is planned, before any code is generated",
+    )
+    for action in (run, explaining):
+        action.add_argument(
+            "command", nargs=argparse.REMAINDER, metavar="-- COMMAND..."
+        )
+    add("show", "present reports that were written earlier").add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="a report, or their folder"
+    )
     export = add("export", "write the mail patches, for git am or patch -p1")
     export.add_argument("folder", type=Path, metavar="DIR")
     export.add_argument(
@@ -73,9 +92,13 @@ def _dispatch(args: argparse.Namespace) -> int:
         from .demo import main as demo
 
         return demo()
-    if args.action == "run":
+    if args.action == "show":
+        return explain.show(args.paths)
+    if args.action in ("run", "explain"):
         command = args.command[1:] if args.command[:1] == ["--"] else args.command
-        return launch.run(command)
+        if args.action == "run":
+            return launch.run(command)
+        return explain.explain(command, args.out, args.plan_only)
     print(getattr(install, args.action)(find_target(args.target)))
     return 0
 

@@ -1,0 +1,132 @@
+import json
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from torch_knapsack import cli, report_plots
+from torch_knapsack.report import load_report
+
+
+STORED = Path(__file__).with_name("report_v1.json")
+ODD_NAME = "caf\xe9 $\\frac{$ <b>\x1b[2J\n"
+TRAIN = f"""
+import sys
+import torch
+from torch import nn
+
+def layer():
+    return nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32))
+
+model = nn.Sequential()
+model.add_module("layers", nn.Sequential(*(layer() for _ in range(4))))
+model.add_module({ODD_NAME!r}, layer())
+step = torch.compile(model, backend="aot_eager", dynamic=False)
+for batch in (512, 256):
+    step(torch.ones(batch, 32)).sum().backward()
+    print("stepped", flush=True)
+sys.exit(3)
+"""
+
+
+@pytest.fixture
+def explain(tool, tmp_path):
+    def run(script, *options):
+        (tmp_path / "train.py").write_text(script, encoding="utf-8")
+        return tool("explain", *options, "--", "python", "train.py", cwd=tmp_path)
+
+    return run
+
+
+def test_a_script_that_trains_and_then_fails(explain, tmp_path):
+    result = explain(TRAIN, "--out", "out")
+    assert result.returncode == 3
+    assert "exited with status 3; its reports so far are kept" in result.stdout
+    first, second = result.stdout.split("== Graph ")[1:]
+    assert len(first.splitlines()) <= 50
+    for text in ("none ran: a budget of 1", "layers.*.1 (x4)", "peak_limit = "):
+        assert text in first
+    assert "caf\xe9 $\\frac{$ <b>\\x1b[2J\\n" in first and "\x1b" not in result.stdout
+    assert "Several graphs" in second
+
+    reports = [load_report(file) for file in (tmp_path / "out").glob("*.json")]
+    assert sorted(report["graph"] for report in reports) == ["0/0", "0/1"]
+    assert ODD_NAME + ".1" in {tensor["module"] for tensor in reports[0]["tensors"]}
+    assert len(list((tmp_path / "out").glob("*.png"))) == 4
+
+
+def test_plan_only_stops_early_and_keeps_older_reports(explain, tmp_path):
+    (tmp_path / "knapsack-reports").mkdir()
+    shutil.copy(STORED, tmp_path / "knapsack-reports/graph-old.json")
+    result = explain(TRAIN, "--plan-only")
+    assert (result.returncode, result.stdout.count("== Graph")) == (0, 1)
+    assert "stepped" not in result.stdout
+    assert len(list(tmp_path.glob("knapsack-reports/*.json"))) == 2
+
+
+def test_scripts_with_nothing_to_report(explain):
+    result = explain("print('hello')")
+    assert result.returncode == 0 and "compiled nothing" in result.stdout
+    result = explain(
+        "import torch; torch.compile(torch.sin, backend='aot_eager')(torch.ones(2))"
+    )
+    assert result.returncode == 0 and "none has a backward pass" in result.stdout
+    result = explain("import os; os.kill(os.getpid(), 9)")
+    assert result.returncode == 128 + signal.SIGKILL and "signal 9" in result.stdout
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return Path(shutil.copy(STORED, tmp_path / "graph0.0-rank0.json"))
+
+
+def test_a_version_1_report_still_opens(stored, capsys):
+    assert cli.main(["show", str(stored)]) == 0
+    out = capsys.readouterr().out
+    for row in load_report(stored)["limits"]:
+        assert f'activation_memory_peak_limit = "{row["limit"]}"' in out
+    assert len(list(stored.parent.glob("*.png"))) == 2
+
+
+def test_ranks_with_one_plan_are_shown_once(stored, capsys):
+    other = {**load_report(stored), "rank": 1}
+    stored.with_name("graph0.0-rank1.json").write_text(json.dumps(other))
+    assert cli.main(["show", str(stored.parent)]) == 0
+    out = capsys.readouterr().out
+    assert out.count("By module") == 1 and "rank 1: the same plan as rank 0" in out
+
+
+def test_without_matplotlib(stored, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert cli.main(["show", str(stored)]) == 0
+    assert "pip install matplotlib" in capsys.readouterr().out
+
+
+def test_module_names_are_not_typeset(stored):
+    report = load_report(stored)
+    report["at_peak"]["module"] = ODD_NAME
+    figure = report_plots.timeline_figure(report)
+    figure.savefig(stored.with_suffix(".png"))  # mathtext would raise on this name
+    assert "$\\frac{$ <b>\\x1b" in figure.legends[0].get_texts()[-1].get_text()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:100], "is not a memory report"),
+        (
+            lambda text: text.replace('"format_version": 1', '"format_version": 2'),
+            "newer",
+        ),
+        (
+            lambda text: text.replace('"tensors"', '"other"'),
+            "is a damaged memory report",
+        ),
+    ],
+)
+def test_unreadable_reports(stored, capsys, damage, cause):
+    stored.write_text(damage(stored.read_text()))
+    assert cli.main(["show", str(stored)]) == 1
+    assert cause in capsys.readouterr().err

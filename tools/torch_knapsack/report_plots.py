@@ -1,0 +1,98 @@
+"""Two pictures for one report. Importing this module needs matplotlib."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from .report import printable, Report, size_text, unit_for
+
+
+OURS, STOCK, CURRENT = "#0072B2", "#D55E00", "#222222"
+
+
+def _figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(8, 4.6), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=title, xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return figure, axes
+
+
+def frontier_figure(report: Report) -> Figure:
+    unit, scale = unit_for(report["default_plan"]["peak_bytes"])
+    figure, axes = _figure(
+        f"Graph {report['graph']}: what each limit costs",
+        f"estimated peak ({unit})",
+        "forward FLOPs redone (%)",
+    )
+
+    def points(plans: list[dict[str, Any]]) -> tuple[list[float], list[float]]:
+        return (
+            [plan["peak_bytes"] / scale for plan in plans],
+            [plan["share_redone"] * 100 for plan in plans],
+        )
+
+    ours = sorted(report["frontier"] + report["limits"], key=lambda p: p["peak_bytes"])
+    axes.plot(*points(ours), ".-", color=OURS, label="peak planner")
+    axes.plot(*points(report["stock"]), "s", color=STOCK, label="stock dp, by budget")
+    budgets: dict[tuple[float, float], list[str]] = {}
+    for plan, *place in zip(report["stock"], *points(report["stock"])):
+        budgets.setdefault((place[0], place[1]), []).append(f"{plan['budget']:g}")
+    for spot, names in budgets.items():
+        axes.annotate(
+            ", ".join(names), spot, (7, 5), textcoords="offset points", color=STOCK
+        )
+    ring = {"markersize": 14, "fillstyle": "none", "color": CURRENT}
+    axes.plot(*points([report["plan"]]), "o", label="this run", **ring)
+    axes.margins(0.08)
+    axes.set_xlim(left=0)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def timeline_figure(report: Report) -> Figure:
+    unit, scale = unit_for(report["default_plan"]["peak_bytes"])
+    figure, axes = _figure(
+        f"Graph {report['graph']}: memory over one step",
+        "",
+        f"estimated memory ({unit})",
+    )
+
+    def curve(timeline: dict[str, list[int]]) -> tuple[list[float], list[float]]:
+        # Plans run different numbers of ops, so each pass is drawn to a fixed width.
+        passes = ((0, 1, timeline["forward"]), (1, 2, timeline["backward"]))
+        times = [a + b * i / len(ops) for a, b, ops in passes for i in range(len(ops))]
+        return times, [size / scale for _, _, ops in passes for size in ops]
+
+    if report["default_timeline"] != report["timeline"]:
+        default = curve(report["default_timeline"])
+        axes.plot(*default, color="#999999", linewidth=1, label="default plan")
+    times, memory = curve(report["timeline"])
+    axes.fill_between(times, memory, color=OURS, alpha=0.15, linewidth=0)
+    axes.plot(times, memory, color=OURS, linewidth=1, label="this plan")
+    if memory:
+        peak, top = report["at_peak"], memory.index(max(memory))
+        where = printable(" in ".join(filter(None, (peak["op"], peak["module"]))))
+        label = f"peak {size_text(report['plan']['peak_bytes'])}: {where[-70:]}"
+        axes.plot(times[top], memory[top], "v", color=STOCK, markersize=9, label=label)
+    axes.axvline(1, color=CURRENT, linewidth=0.6)
+    axes.set_xticks([0.5, 2], ["forward", "backward"])
+    axes.tick_params(axis="x", length=0)
+    axes.grid(False, axis="x")
+    axes.set(xlim=(0, 3), ylim=(0, None))
+    for text in figure.legend(loc="outside lower center", frameon=False).get_texts():
+        text.set_parse_math(False)  # a module's name may hold dollar signs
+    return figure
+
+
+def save_plots(report: Report, report_file: Path) -> list[Path]:
+    files = []
+    for name, draw in (("frontier", frontier_figure), ("memory", timeline_figure)):
+        files.append(report_file.with_name(f"{report_file.stem}-{name}.png"))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            draw(report).savefig(files[-1])
+    return files

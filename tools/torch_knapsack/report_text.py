@@ -1,0 +1,154 @@
+"""One screen of text for one report."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .report import printable, Report, size_text
+
+
+_ROWS = 5
+_NAME_WIDTH = 44
+
+
+def _table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = (
+        "  ".join(f"{cell:{a}{width}}" for cell, a, width in zip(row, align, widths))
+        for row in rows
+    )
+    return ["", *(line.rstrip() for line in lines)]
+
+
+def _short(name: str) -> str:
+    name = printable(name) or "(top level)"
+    return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]
+
+
+def _folded(module: str) -> str:
+    """Repeated layers share a row: ``layers.3.mlp`` becomes ``layers.*.mlp``."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", module)
+
+
+@dataclass
+class _Group:
+    saved: int = 0
+    recomputed: int = 0
+    flops: int = 0
+    members: set[str] = field(default_factory=set)
+
+
+def _breakdown(report: Report, column: str, fold: Callable[[str], str]) -> list[str]:
+    total = max(report["forward_flops"], 1)
+
+    def grouped(name_of: Callable[[str], str]) -> dict[str, _Group]:
+        groups: dict[str, _Group] = defaultdict(_Group)
+        for tensor in report["tensors"]:
+            group = groups[name_of(tensor[column])]
+            group.members.add(tensor[column])
+            group.flops += tensor["flops"]
+            if tensor["fate"] == "saved":
+                group.saved += tensor["bytes"]
+            else:
+                group.recomputed += tensor["bytes"]
+        return groups
+
+    groups = grouped(fold)
+    all_saved = max(report["plan"]["saved_bytes"], 1)
+    ranked = sorted(
+        groups,
+        key=lambda name: (
+            -groups[name].saved / all_saved - groups[name].flops / total,
+            -groups[name].recomputed,
+        ),
+    )
+    shown = ranked[:_ROWS]
+    rows = [(f"By {column}", "saved", "recomputed", "FLOPs redone")]
+
+    def add(name: str, group: _Group) -> None:
+        sizes = size_text(group.saved), size_text(group.recomputed)
+        rows.append((f"  {name}", *sizes, f"{group.flops / total:.1%}"))
+
+    for name in shown:
+        copies = len(groups[name].members)
+        add(_short(name) + (f" (x{copies})" if copies > 1 else ""), groups[name])
+    if len(ranked) > _ROWS:
+        rest = grouped(lambda name: "shown" if fold(name) in shown else "rest")["rest"]
+        add(f"{len(ranked) - _ROWS} more", rest)
+    return _table(rows, "<>>>")
+
+
+def _required(report: Report) -> str:
+    sizes: Counter[str] = Counter()
+    for tensor in report["tensors"]:
+        if tensor["required"]:
+            sizes[tensor["required"]] += tensor["bytes"]
+    parts = [f"{size_text(size)} ({why})" for why, size in sizes.most_common()]
+    return ", ".join(parts) or "nothing"
+
+
+def _at_peak(report: Report) -> list[str]:
+    peak = report["at_peak"]
+    alike = Counter(
+        (t["bytes"], t["role"], t["op"], _folded(t["module"])) for t in peak["tensors"]
+    )
+    rows = [
+        (f"  {count} x", size_text(size), role, _short(op), _short(module))
+        for (size, role, op, module), count in list(alike.items())[:4]
+    ]
+    where = f"{_short(peak['op'])} in {_short(peak['module'])}"
+    heading = f"Largest at the peak ({peak['pass']}, {where})"
+    return ["", heading, *_table(rows, ">><<<")[1:]]
+
+
+def _limits(report: Report) -> list[str]:
+    rows = [("Limit", "redone", "stock dp within it", "paste into your script")]
+    for row in report["limits"]:
+        fitting = [s for s in report["stock"] if s["peak_bytes"] <= row["limit_bytes"]]
+        stock = "none fits"
+        if fitting:
+            best = min(fitting, key=lambda s: (s["share_redone"], -s["budget"]))
+            stock = f"{best['share_redone']:.0%} at budget {best['budget']:g}"
+        line = (
+            f'torch._functorch.config.activation_memory_peak_limit = "{row["limit"]}"'
+        )
+        rows.append((f"  {row['limit']}", f"{row['share_redone']:.0%}", stock, line))
+    return _table(rows, "<><<")
+
+
+def _totals(plan: dict[str, Any]) -> str:
+    return (
+        f"saves {size_text(plan['saved_bytes'])}, estimated peak "
+        f"{size_text(plan['peak_bytes'])}, redoes {plan['share_redone']:.0%} of the "
+        "forward FLOPs"
+    )
+
+
+def render(report: Report) -> str:
+    solver = report["solver"]
+    settings = ", ".join(
+        f"{re.sub('^activation_memory_(budget_)?', '', name)}={value}"
+        for name, value in report["settings"].items()
+    )
+    backend = "Inductor" if report["inductor"] else "ATen ops"
+    facts = [
+        ("Settings", printable(settings)),
+        ("Solver", printable(solver["ran"] or f"none ran: {solver['reason']}")),
+        ("Lowest plan" if report["error"] else "This plan", _totals(report["plan"])),
+        ("Default plan", _totals(report["default_plan"])),
+        ("Had to save", _required(report)),
+    ]
+    if report["error"]:
+        facts.insert(2, ("Failed", "no plan fits the limit; pick one from the table"))
+    lines = [
+        f"== Graph {report['graph']}, rank {report['rank']} "
+        f"({backend}, torch {report['torch']})",
+        *_table(facts, "<<")[1:],
+        *_breakdown(report, "module", _folded),
+        *_breakdown(report, "op", str),
+        *_at_peak(report),
+        *_limits(report),
+    ]
+    return "\n".join(map(printable, lines))
