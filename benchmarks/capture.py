@@ -49,8 +49,9 @@ def capture(name: str, folder: Path) -> None:
         ):
             partitioners.choose_saved_values_set(joint_graph, node_info, 0.05)
         origin = (
-            f"{description}, float32, transformers {transformers.__version__} with fake "
-            f"CPU tensors, backend inductor, torch {torch.__version__}, flops estimator."
+            f"{description}, float32, transformers {transformers.__version__} with "
+            f"fake CPU tensors, backend inductor, torch {torch.__version__}, flops "
+            "estimator."
         )
         del found[0]["max_memory"]
         instance = {"name": name, "origin": origin, **found[0]}

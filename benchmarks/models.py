@@ -1,6 +1,6 @@
 """Models for the benchmarks, built from configurations with random weights.
 
-A builder returns the model and its keyword arguments; the step is ``model(**batch).loss``.
+A builder returns the model and a batch; the step is ``model(**batch).loss``.
 """
 
 import random

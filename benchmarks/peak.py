@@ -40,7 +40,7 @@ Result = dict[str, Any]
 
 
 class Bench:
-    """One model on one backend. The first policy measured is the gradients' reference."""
+    """One model on one backend. The first policy sets the reference gradients."""
 
     def __init__(self, name: str, backend: str, device: str) -> None:
         torch.manual_seed(0)

@@ -96,7 +96,8 @@ def generate(root: Path = ROOT) -> dict[Path, str]:
                 f"[PATCH {number:02}/{len(members)}] {source.headers['Subject'][0]}"
             )
             patches[root / "patches" / series / f"{number:04}-{source.name}.patch"] = (
-                f"{ENVELOPE}Subject: {subject}\n\n{source.message}\n\n{DISCLOSURE}\n---\n"
+                f"{ENVELOPE}Subject: {subject}\n\n"
+                + f"{source.message}\n\n{DISCLOSURE}\n---\n"
                 + _edits(source, series)
                 + "".join(_new_file(root, p) for p in source.headers.get("Adds", []))
             )

@@ -107,6 +107,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         return _dispatch(args)
+    except BrokenPipeError:  # as after `| head`
+        return 1
     except (KnapsackError, OSError) as error:
         print(f"torch-knapsack: {error}", file=sys.stderr)
         return error.exit_status if isinstance(error, KnapsackError) else 1

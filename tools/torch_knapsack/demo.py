@@ -104,9 +104,8 @@ def race(memory: list[float], runtime: list[float], max_memory: float) -> None:
             timer = timeit.Timer(lambda s=solver: s(memory, runtime, max_memory))  # type: ignore[misc]
             seconds = min(timer.repeat(5, 1))
             spared = sum(runtime[i] for i in solver(memory, runtime, max_memory)[1])
-            print(
-                f"  {label:<17}{seconds * 1e3:7.2f} ms, spares {spared / 1e6:,.0f} MFLOP"
-            )
+            work = f"{spared / 1e6:,.0f} MFLOP"
+            print(f"  {label:<17}{seconds * 1e3:7.2f} ms, spares {work}")
 
 
 def main() -> int:
@@ -116,8 +115,8 @@ def main() -> int:
     starts = torch.randint(VOCABULARY, (BATCH, 1))
     tokens = (starts + torch.arange(LENGTH + 1)) % VOCABULARY  # learn to count
     print(
-        f"Training a {LAYERS}-layer transformer with dropout for {STEPS} steps, on torch "
-        f"{torch.__version__}.\n\n{'':<26}{'saved':>10}{'measured peak':>15}"
+        f"Training a {LAYERS}-layer transformer with dropout for {STEPS} steps, on "
+        f"torch {torch.__version__}.\n\n{'':<26}{'saved':>10}{'measured peak':>15}"
         f"{'loss':>15}{'gradients vs eager':>20}"
     )
     eager = train(model, tokens, None)

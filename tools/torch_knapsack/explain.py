@@ -17,9 +17,7 @@ def _present_one(file: Path, report: Report) -> None:
     try:
         print(f"\n{render(report)}\n\nReport: {file}")
         if importlib.util.find_spec("matplotlib") is None:
-            print(
-                "For pictures, run `pip install matplotlib`, then `torch-knapsack show`."
-            )
+            print("For pictures: `pip install matplotlib`, then `torch-knapsack show`.")
             return
         from .report_plots import save_plots
 
@@ -52,13 +50,13 @@ def _present(files: Iterable[Path]) -> bool:
             _present_one(file, report)
     if len({report["graph"] for report in shown}) > 1:
         print(
-            "\nSeveral graphs were compiled, and a limit applies to each on its own. If "
-            "they are\none step's, torch.compile(fullgraph=True) points out the breaks."
+            "\nSeveral graphs were compiled, and a limit applies to each on its own."
+            "\nIf they belong to one step, fullgraph=True points out the graph breaks."
         )
     if reports and not training:
         print(
-            f"torch-knapsack: {len(reports)} graph(s) compiled, but none has a backward "
-            "pass, so nothing is saved. Run a step with gradients enabled."
+            f"torch-knapsack: {len(reports)} graph(s) compiled, but none has a "
+            "backward pass, so nothing is saved. Run a step with gradients enabled."
         )
     return bool(reports)
 
@@ -94,8 +92,8 @@ def explain(command: Sequence[str], folder: Path, plan_only: bool) -> int:
     elif not compiled:
         print(
             "torch-knapsack: the command compiled nothing, so there is nothing to "
-            "report. Wrap the model in torch.compile (with any backend but 'eager') and "
-            "run a step. A script that sets activation_memory_report_dir itself keeps "
-            "its reports there: see `torch-knapsack show`."
+            "report. Wrap the model in torch.compile (with any backend but 'eager') "
+            "and run a step. A script that sets activation_memory_report_dir itself "
+            "keeps its reports there: see `torch-knapsack show`."
         )
     return status if status >= 0 else 128 - status

@@ -30,7 +30,7 @@ def load_report(file: Path) -> Report:
 
 
 def printable(text: str) -> str:
-    """``text`` with control characters spelt out, so that none can act on a terminal."""
+    """``text`` with control characters spelt out, so that none acts on a terminal."""
     return "".join(
         ascii(char)[1:-1]
         if unicodedata.category(char) in ("Cc", "Cf", "Cs", "Zl", "Zp")

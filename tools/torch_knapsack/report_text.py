@@ -29,7 +29,12 @@ def _short(name: str) -> str:
 
 def _folded(module: str) -> str:
     """Repeated layers share a row: ``layers.3.mlp`` becomes ``layers.*.mlp``."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", module)
+    parts = module.split(".")
+    numbers = [place for place, part in enumerate(parts) if part.isdecimal()]
+    # Inside a repeated layer, a last number names a part of it, as in a Sequential.
+    if len(numbers) > 1 and numbers[-1] == len(parts) - 1:
+        numbers.pop()
+    return ".".join("*" if i in numbers else part for i, part in enumerate(parts))
 
 
 @dataclass
@@ -104,7 +109,14 @@ def _at_peak(report: Report) -> list[str]:
 
 
 def _limits(report: Report) -> list[str]:
-    rows = [("Limit", "redone", "stock dp within it", "paste into your script")]
+    rows = [
+        (
+            "Limit",
+            "redone",
+            "stock dp within it",
+            "paste, after `import torch._functorch.config`",
+        )
+    ]
     for row in report["limits"]:
         fitting = [s for s in report["stock"] if s["peak_bytes"] <= row["limit_bytes"]]
         stock = "none fits"

@@ -12,7 +12,7 @@ Item = tuple[int, int, int]
 
 
 def by_efficiency(items: Sequence[Item], capacity: int) -> list[int]:
-    """The indices of ``items`` by value per weight, best first; ties keep their order."""
+    """The indices of ``items`` by value per weight, best first; a stable sort."""
     # Two different ratios differ by at least 1 / capacity**2, so this key is exact.
     shift = 2 * capacity.bit_length()
     keys = [(value << shift) // weight for weight, value, _ in items]

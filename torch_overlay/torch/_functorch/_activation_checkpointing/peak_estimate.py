@@ -66,7 +66,7 @@ class PeakEstimator:
     def _ancestors(
         self, buffers: Iterable[int], stop: frozenset[int], seen: set[int]
     ) -> list[int]:
-        """The ops, ascending and not yet ``seen``, that make ``buffers`` from ``stop``."""
+        """The ops not yet ``seen`` that make ``buffers`` from ``stop``, ascending."""
         ops, makers = self.graph.ops, self.graph.makers
         found, stack = [], list(buffers)
         while stack:
@@ -138,7 +138,7 @@ class PeakEstimator:
                 freed[last_use[buffer]] += sizes[buffer]
         memory, held = [], start
         for index, new, dead, scratch in zip(order, made, freed, extra):
-            in_place = dead >= new and ops[index].is_pointwise
+            in_place = dead >= new and ops[index].in_place
             memory.append(held + scratch + (0 if in_place else new))
             held += new - dead
         return Pass(order, memory, last_use)

@@ -28,7 +28,7 @@ _MOST_KNAPSACKS = 12
 
 
 class Offer(NamedTuple):
-    """Saving ``buffers`` adds ``size`` bytes over [start, stop), and spares ``gain``."""
+    """Saving ``buffers`` adds ``size`` bytes over [start, stop) and spares ``gain``."""
 
     op: int
     buffers: list[int]

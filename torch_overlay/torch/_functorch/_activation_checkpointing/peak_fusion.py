@@ -8,9 +8,13 @@ import torch
 from torch._functorch import partitioners
 from torch._inductor.virtualized import V
 
+from .plan_utils import is_tensor
+
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+    from torch.fx import Node
 
     from .peak_graph import Op, PeakGraph
 
@@ -23,15 +27,14 @@ _REDUCTIONS = (
 )
 # Lowered to loops, though the min-cut does not list them as fusible.
 _OTHER_LOOPS = (aten.cat, aten.constant_pad_nd, aten.embedding, prims.inductor_random)
+_SCATTERS = (aten._unsafe_index_put, aten.index_put, aten.scatter_add)
 # Inductor stores a result with several users if it reads more buffers than this, or,
 # on the CPU, if it takes one of the costly ops. With one user it allows more reads.
 _SHARED_READS, _MOST_READS = 4, 8
 _COSTLY_ON_CPU = (aten.exp, aten.log, aten.sigmoid, aten.tanh)
 
 
-def _inlined(
-    graph: PeakGraph, ops: list[Op], is_loop: Callable[[Op], bool]
-) -> list[Op]:
+def _inlined(ops: list[Op], loops: set[Node], pointwise: set[Node]) -> list[Op]:
     """The ``ops`` that Inductor would compute inside their users, and never store."""
     users: dict[int, list[Op]] = {}
     for op in ops:
@@ -41,7 +44,7 @@ def _inlined(
     reads_of: dict[int, set[int]] = {}
     costly = set()
     for op in ops:
-        if not op.is_pointwise or len(op.outputs) != 1:
+        if op.node not in pointwise:
             continue
         (buffer,), value = op.outputs, op.node.meta["val"]
         reads = set().union(*(reads_of.get(b, {b}) for b in op.inputs))
@@ -52,7 +55,7 @@ def _inlined(
         its_users = users.get(buffer, [])
         if len(its_users) > 1 and (is_costly or len(reads) > _SHARED_READS):
             continue
-        if len(reads) <= _MOST_READS and all(map(is_loop, its_users)):
+        if len(reads) <= _MOST_READS and all(u.node in loops for u in its_users):
             inlined.append(op)
             reads_of[buffer] = reads
             if is_costly:
@@ -67,20 +70,20 @@ def mark_fused_ops(graph: PeakGraph) -> None:
     """
     op_types = partitioners.get_default_op_list()
 
-    def is_loop(op: Op) -> bool:
-        target = partitioners.get_aten_target(op.node)
-        return op_types.is_recomputable(op.node) or target in _OTHER_LOOPS
-
+    loops, pointwise = set(), set()
     for op in graph.ops:
-        is_reduction = partitioners.get_aten_target(op.node) in _REDUCTIONS
-        is_tensor = isinstance(op.node.meta.get("val"), torch.Tensor)
-        op.is_pointwise = is_loop(op) and is_tensor and not is_reduction
+        node, target = op.node, partitioners.get_aten_target(op.node)
+        if op_types.is_recomputable(node) or target in _OTHER_LOOPS:
+            loops.add(node)
+            if is_tensor(node) and target not in _REDUCTIONS:
+                pointwise.add(node)
+        op.in_place = node in pointwise or target in _SCATTERS
         # A matmul that is only added to something moves there, as an addmm.
-        if op.node.target is aten.mm.default and len(op.node.users) == 1:
-            op.fused_in_backward = next(iter(op.node.users)).target is aten.add.Tensor
-    for op in _inlined(graph, [op for op in graph.ops if op.in_forward], is_loop):
+        if target is aten.mm and len(node.users) == 1:
+            op.fused_in_backward = next(iter(node.users)).target is aten.add.Tensor
+    for op in _inlined([op for op in graph.ops if op.in_forward], loops, pointwise):
         op.fused_in_forward = True
-    for op in _inlined(graph, graph.ops, is_loop):
+    for op in _inlined(graph.ops, loops, pointwise):
         op.fused_in_backward = True
 
 

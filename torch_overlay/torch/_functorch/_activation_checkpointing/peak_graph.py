@@ -50,7 +50,7 @@ class Op:
     fused_in_forward: bool = False
     fused_in_backward: bool = False
     # Inductor may write the result over an input that dies here.
-    is_pointwise: bool = False
+    in_place: bool = False
 
 
 @dataclass

@@ -37,8 +37,8 @@ def parse_peak_limit(value: object) -> int:
         raise RuntimeError(
             "torch._functorch.config.activation_memory_peak_limit must be None, a "
             "positive number of bytes (6 * 2**30, 6e9), or text with one of the units "
-            "B, KB, MB, GB, TB (powers of 1000) or KiB, MiB, GiB, TiB (powers of 1024), "
-            f"such as '6GiB' or '6 gb'; got {value!r}.{hint}"
+            "B, KB, MB, GB, TB (powers of 1000) or KiB, MiB, GiB, TiB (powers of "
+            f"1024), such as '6GiB' or '6 gb'; got {value!r}.{hint}"
         )
     return math.floor(size)
 

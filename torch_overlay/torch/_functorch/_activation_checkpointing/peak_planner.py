@@ -34,8 +34,8 @@ class PeakLimitError(RuntimeError):
         super().__init__(
             f"activation_memory_peak_limit is {format_peak_limit(limit)} ({limit} "
             "bytes), but the lowest peak that the planner can reach for this graph is "
-            f"{format_peak_limit(lowest)} ({lowest} bytes), gradients included. Set the "
-            f"limit to '{format_peak_limit(lowest)}' or more, or use a smaller batch."
+            f"{format_peak_limit(lowest)} ({lowest} bytes), gradients included. Set "
+            f"the limit to '{format_peak_limit(lowest)}' or more, or shrink the batch."
         )
 
 

@@ -122,13 +122,16 @@ class PeakSearch:
         bases = [self.estimate(plan) for plan in plans if plan is not None]
         base = min(bases, key=lambda base: base.peak)
         lean = self.estimate(self._lean_plan())
-        for estimate in (*bases, lean):
+        # The min-cut redoes costly ops that it does not know, such as CPU attention.
+        offers = find_offers(self.graph, lean, flops_only=True)
+        no_flops = self.estimate(lean.saved.union(*(o.buffers for o in offers)))
+        for estimate in (*bases, lean, no_flops):
             self._consider(estimate)
         rungs = min(max(_LADDER_WORK // len(self.graph.ops), 4), 16)
         span = max(self.default.peak - 1 - base.peak, 0)
         limits = {base.peak + int(span * (i / rungs) ** 1.5) for i in range(rungs + 1)}
         pared: Estimate | None = lean
-        for limit in sorted(limits | {lean.peak}, reverse=True):
+        for limit in sorted(limits | {lean.peak, no_flops.peak}, reverse=True):
             pared = pared and self._shed(pared, limit)
             for start in filter(None, (base, pared)):
                 self._consider(self._fill(start, limit))

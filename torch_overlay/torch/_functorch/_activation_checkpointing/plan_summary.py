@@ -50,7 +50,8 @@ def module_name(node: Node) -> str:
         parts = _path_parts(ast.parse(source, mode="eval").body)
         source = ".".join(part for part in parts if part != "_modules")
     source = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
-    return re.sub(r"^(self|fn)(\.|$)", "", source)
+    # These stand for the compiled module itself.
+    return re.sub(r"^(self|fn|args\[0\]|args\.0)(\.|$)", "", source)
 
 
 def op_name(node: Node) -> str:
@@ -122,7 +123,13 @@ class PlanSummary:
     def _alive(self, estimate: Estimate, forward: bool, time: int) -> dict[int, str]:
         graph = self.graph
         run = estimate.forward if forward else estimate.backward
-        made = [b for index in run.order[: time + 1] for b in graph.ops[index].outputs]
+        made = [
+            buffer
+            for op in (graph.ops[index] for index in run.order[: time + 1])
+            for buffer in op.outputs
+            if not (op.fused_in_forward if forward else op.fused_in_backward)
+            or buffer in (estimate.saved if forward else graph.gradients)
+        ]
         roles = dict.fromkeys(made, "temporary")
         if forward:
             kept = estimate.saved | graph.results

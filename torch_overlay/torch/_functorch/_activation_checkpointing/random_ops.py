@@ -83,7 +83,7 @@ def save_or_replay_random_ops(
     saved_values: list[Node],
     saved_sym_nodes: list[Node],
 ) -> bool:
-    """Extend the saved lists, and tag ops for ``functionalize_rng_ops``; True if any."""
+    """Extend the saved lists and tag ops for ``functionalize_rng_ops``; True if any."""
     random = [node for node in joint_graph.nodes if is_random(node)]
     if not random:
         return False

@@ -32,7 +32,7 @@ def _whole(descriptor: Any) -> Any:
 def updated_inputs(
     joint_graph: Graph, node_info: partitioners.NodeInfo
 ) -> OrderedSet[Node]:
-    """The inputs that the forward writes: by ``copy_``, or in the runtime's epilogue."""
+    """The inputs that the forward writes: by ``copy_`` or in the runtime's epilogue."""
     copies = joint_graph.find_nodes(
         op="call_function", target=torch.ops.aten.copy_.default
     )
