@@ -17,7 +17,7 @@ test-releases: $(VENV)/.has-test
 	$(MAKE) test TORCH=$(firstword $(RELEASES))
 	$(MAKE) test TORCH=$(lastword $(RELEASES))
 
-lint: $(VENV)/.has-lint
+lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python tools/make_patches.py --check

@@ -74,9 +74,9 @@ def real_graphs(path: Path, quick: bool) -> Iterator[Instance]:
     for file in _files(path):
         graph = _read(file, {"memory", "runtime", "bytes"})
         whole = round(max(graph["bytes"]) / max(graph["memory"]))
-        budgets = BUDGETS[1::3] if quick else BUDGETS
+        budgets = list(BUDGETS[1::3] if quick else BUDGETS)
         if graph.get("max_memory") is not None:
-            budgets = (graph["max_memory"],)
+            budgets = [graph["max_memory"]]
         for suite, values in (
             ("graphs", graph["runtime"]),
             ("noisy", _as_if_profiled(graph, 0.1)),

@@ -129,7 +129,8 @@ class UNet(nn.Module):
         self.head = nn.Conv2d(widths[0], 3, 1)
 
     def forward(self, pixel_values: Tensor) -> Output:
-        x, skips = pixel_values, []
+        x = pixel_values
+        skips: list[Tensor] = []
         for block in self.down:
             x = block(F.max_pool2d(x, 2) if skips else x)
             skips.append(x)

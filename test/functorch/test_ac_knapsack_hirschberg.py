@@ -75,9 +75,10 @@ def random_thresholds(rng):
     with (
         mock.patch.multiple(
             knapsack_core,
-            _longest_short_row=lambda count, capacity: longest,
+            _longest_short_row=lambda capacity: longest,
             _TABLE_BYTES=rng.choice([0, 500, 2**21]),
             _FIRST_CORES=rng.choice([((28, 1), (32, 4)), ((2, 1), (4, 4), (6, 6))]),
+            _LONG_LIST=rng.choice([1, 1024]),
             _MANY_COPIES=rng.choice([0, 16]),
         ),
         mock.patch.multiple(

@@ -19,10 +19,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from .knapsack_bounds import cardinality_bound, Item, Relaxation
-from .knapsack_reduction import Reduction
+from .knapsack_reduction import Reduction, sift
 from .knapsack_rows import best_split, fits_int64, solve_with_table, Split
 
 
+# From this many items on, ``sift`` repays its tensor ops.
+_LONG_LIST = 1024
+# From this many copies of the split item on, bounding their moves repays a scan.
 _MANY_COPIES = 16
 # A core whose decisions all fit in this many bytes needs no split.
 _TABLE_BYTES = 2**21
@@ -98,9 +101,9 @@ class _Incumbent:
                 yield index, sign * size
 
 
-def _longest_short_row(count: int, capacity: int) -> int:
-    """The length at which tensors overtake lists: later if wide or slow to set up."""
-    return 48 if capacity <= 2**15 else min(400 + count // 8, 2048)
+def _longest_short_row(capacity: int) -> int:
+    """The length at which tensors overtake lists: later if they would be wide."""
+    return 48 if capacity <= 2**15 else 1000
 
 
 def _search(best: _Incumbent, longest: int) -> bool:
@@ -247,14 +250,29 @@ def _best_counts(
     if relaxation.split == len(items):
         return relaxation.counts
     best = _Incumbent(relaxation, optimum)
-    if not _search(best, _longest_short_row(len(items), capacity)):
+    if not _search(best, _longest_short_row(capacity)):
         _widen(best, capacity, memory_limit)
     return best.counts
+
+
+def _solve_reduced(
+    weights: Sequence[int], values: Sequence[float], capacity: int, memory_limit: int
+) -> list[int]:
+    reduced = Reduction(weights, values, capacity)
+    return reduced.indices(_best_counts(reduced.items, reduced.capacity, memory_limit))
 
 
 def solve(
     weights: Sequence[int], values: Sequence[float], capacity: int, memory_limit: int
 ) -> list[int]:
     """The ascending indices of an optimum. The caller has checked the arguments."""
-    reduced = Reduction(weights, values, capacity)
-    return reduced.indices(_best_counts(reduced.items, reduced.capacity, memory_limit))
+    if len(weights) < _LONG_LIST or max(sum(weights), sum(map(abs, values))) >= 2**53:
+        return _solve_reduced(weights, values, capacity, memory_limit)
+    taken, in_doubt = sift(weights, values, min(capacity, 2**53))
+    chosen = _solve_reduced(
+        [weights[index] for index in in_doubt],
+        [values[index] for index in in_doubt],
+        capacity - sum(map(weights.__getitem__, taken)),
+        memory_limit,
+    )
+    return sorted(taken + [in_doubt[index] for index in chosen])

@@ -10,6 +10,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
 from .knapsack_bounds import by_efficiency, Item
 
 
@@ -30,6 +33,37 @@ def _as_integers(values: list[Any], copies: list[int]) -> list[int]:
 def _without_gcd(numbers: list[int]) -> tuple[list[int], int]:
     unit = math.gcd(*numbers) or 1
     return (numbers if unit == 1 else [n // unit for n in numbers]), unit
+
+
+def sift(
+    weights: Sequence[int], values: Sequence[float], capacity: int
+) -> tuple[list[int], list[int]]:
+    """The items that every optimum takes, and those that are still in doubt.
+
+    Most of a long list is far from the greedy solution's last item, and tensors settle
+    those before any Python object is made for them. Only the settled ones have to be
+    right, so float64 will do, with a margin.
+    """
+    with _disable_current_modes():
+        w, v = (
+            torch.tensor(x, dtype=torch.float64, device="cpu")
+            for x in (weights, values)
+        )
+        order = (v / w.clamp(min=0.5)).argsort(descending=True, stable=True)
+        used = w[order].cumsum(0)
+        split = int(torch.searchsorted(used, capacity, right=True))
+        if not 0 < split < int((v > 0).sum()):
+            return [], list(range(len(weights)))
+        room, greedy = capacity - int(used[split - 1]), float(v[order[:split]].sum())
+        for index in order[split : split + len(order) // 8].tolist():
+            if weights[index] <= room:
+                room, greedy = room - weights[index], greedy + values[index]
+        rate = float(v[order[split]] / w[order[split]].clamp(min=1))
+        profit = v - rate * w
+        bound = rate * capacity + float(profit.clamp(min=0).sum())
+        gap = bound - greedy + bound * len(order) * 2**-50
+        taken, in_doubt = profit > gap, profit.abs() <= gap
+        return taken.nonzero()[:, 0].tolist(), in_doubt.nonzero()[:, 0].tolist()
 
 
 class Reduction:

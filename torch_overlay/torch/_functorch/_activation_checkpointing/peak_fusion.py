@@ -42,7 +42,7 @@ def _inlined(ops: list[Op], loops: set[Node], pointwise: set[Node]) -> list[Op]:
             users.setdefault(buffer, []).append(op)
     inlined = []
     reads_of: dict[int, set[int]] = {}
-    costly = set()
+    costly: set[int] = set()
     for op in ops:
         if op.node not in pointwise:
             continue
@@ -137,7 +137,7 @@ def keeping_planned_order(bw_compiler: Callable[..., Any]) -> Callable[..., Any]
         # Other choices give other code, so they must not share a cache entry.
         tag = f"{torch.compiler.config.cache_key_tag} in planned order"
         with (
-            torch.compiler.config.patch(cache_key_tag=tag),
+            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             V.set_choices_handler(_OrderKeepingChoices(V.choices)),
         ):
             return bw_compiler(*args, **kwargs)

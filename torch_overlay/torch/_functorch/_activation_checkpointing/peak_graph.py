@@ -152,7 +152,8 @@ class _Builder:
         return made
 
     def add_nodes(self) -> None:
-        graph, made = self.graph, {}
+        graph = self.graph
+        made: dict[Node, int] = {}
         from_tangents: OrderedSet[Node] = OrderedSet()
         started = False
         for node in self.joint_graph.nodes:
@@ -164,7 +165,7 @@ class _Builder:
             ):
                 from_tangents.add(node)
                 started = started or not is_tangent
-            buffers: tuple[int, ...]
+            buffers: Iterable[int]
             if node.op == "placeholder":
                 size = _bytes(node) if is_tangent else 0
                 buffers = (self.add_buffer(node, size, INPUT),)
@@ -175,7 +176,7 @@ class _Builder:
             elif node in made:
                 buffers = (made[node],)
             elif node.target is operator.getitem:
-                buffers = graph.buffers(node.all_input_nodes)  # type: ignore[assignment]
+                buffers = graph.buffers(node.all_input_nodes)
             else:
                 made.update(self.add_op(node, started, node in from_tangents))
                 buffers = graph.ops[-1].outputs

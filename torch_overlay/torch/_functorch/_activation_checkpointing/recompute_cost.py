@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch import config, partitioners
@@ -23,7 +23,7 @@ _FLOPS_PER_BYTE = 2**-10
 def op_flops(node: Node) -> int:
     """The op's FLOPs; 0 if it has no formula, as for all but matmul-like ops."""
 
-    def value(arg: Node) -> object:
+    def value(arg: Node) -> Any:
         return concrete_value(arg) if is_tensor(arg) else arg.meta.get("val")
 
     if formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
