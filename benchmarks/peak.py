@@ -84,6 +84,10 @@ class Bench:
 
         with (
             config.patch(enable_autograd_cache=False, **settings),
+            # Some layers of transformers set a global, which a checkpoint would refuse.
+            torch._dynamo.config.patch(
+                skip_fwd_side_effects_in_bwd_under_checkpoint=True
+            ),
             mock.patch.object(partitioners, "raise_getitems", count_flops),
             mock.patch.object(PeakSearch, "best_under", note_limit),
         ):

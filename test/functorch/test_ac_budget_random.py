@@ -85,6 +85,29 @@ class TestRandomOps(TestCase):
         got = self.check(net, mlp_inputs(), "aot_eager", (0.3, 0.0))
         self.assertEqual(got.backward_ops("noise.default"), [])
 
+    def test_checkpointed_custom_op_keeps_its_default_plan(self):
+        def noisy(h):
+            return checkpoint(
+                lambda h: h * custom_noise(h.detach()), h, use_reentrant=False
+            )
+
+        got = self.check(mlp(noisy), mlp_inputs(), "aot_eager", (0.0, 1.0))
+        self.assertEqual(len(got.backward_ops("run_with_rng_state")), 3)
+
+    def test_random_op_that_only_the_backward_reads_stays_in_its_pass(self):
+        class Noisy(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, h):
+                ctx.save_for_backward(torch.bernoulli(h.sigmoid()).mean(0))
+                return h * 1.5
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * ctx.saved_tensors[0] * torch.rand_like(grad)
+
+        net = mlp(lambda h: F.dropout(Noisy.apply(h)))
+        self.check(net, mlp_inputs(), "aot_eager", (0.0, 0.3, 0.8))
+
     def test_random_op_inside_a_subgraph(self):
         def noise(h):
             x = h.detach()

@@ -42,7 +42,10 @@ class TestBudgetSettings(TestCase):
         )
 
     def test_profile_estimator_on_cpu(self):
-        message = self.error(activation_memory_budget_runtime_estimator="profile")
+        message = self.error(
+            activation_memory_budget=0.5,
+            activation_memory_budget_runtime_estimator="profile",
+        )
         self.assertIn("this graph runs on the CPU. Use 'flops'", message)
 
     def test_budget_out_of_range(self):

@@ -69,6 +69,19 @@ class TestUpdatedInputs(TestCase):
             got = grads(torch.compile(update, backend="aot_eager"))
         self.assertEqual(got, grads(update), atol=1e-3, rtol=1e-4)
 
+    def test_view_by_storage_offset(self):
+        def net(state, x):
+            loss = (x * state.as_strided((4, 4), (1, 1), 8).clone()).sin().sum()
+            state.add_(1)
+            return loss
+
+        def grad(fn):
+            x = torch.ones(4, 4, requires_grad=True)
+            return torch.autograd.grad(fn(torch.arange(32.0)[8:16], x), x)
+
+        with torch._functorch.config.patch(activation_memory_budget=0.0):
+            self.assertEqual(grad(torch.compile(net, backend="aot_eager")), grad(net))
+
     def test_a_small_read_does_not_copy_a_large_buffer(self):
         def net(bank, x, w):
             loss = ((x @ w) * bank[0].exp()).sin().sum()

@@ -172,6 +172,25 @@ class TestPeakPlanner(TestCase):
             got = step.run(larger)
         self.assertEqual(got[1], train_step(mlp(), larger, None).grads)
 
+    def test_forward_that_allocates_nothing(self):
+        class Reverse(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.view_as(x))
+            backward = staticmethod(lambda ctx, grad: -grad)
+
+        step, search, plan = planned(
+            Reverse.apply, [torch.ones((), requires_grad=True)]
+        )
+        self.assertEqual((step.grads[0].item(), plan is search.default), (-1, True))
+
+    def test_custom_op_named_like_attention(self):
+        @torch.library.custom_op("ac_peak::flash_attention", mutates_args=())
+        def packed(qkv: torch.Tensor) -> torch.Tensor:
+            return qkv.cos()
+
+        packed.register_fake(torch.empty_like)
+        net = mlp(lambda h: h * packed(h.detach()))
+        assert_same_step(planned(net)[0], train_step(net, INPUTS, None))
+
     def test_estimator_is_honoured(self):
         def redone_when_costly(costly):
             def estimate(node):

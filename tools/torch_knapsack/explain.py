@@ -78,7 +78,11 @@ def explain(command: Sequence[str], folder: Path, plan_only: bool) -> int:
             "PARTITIONER_MEMORY_EXIT_AFTER_REPORT": str(int(plan_only)),
         },
     )
-    compiled = _present(set(folder.glob("graph*.json")) - earlier)
+    exit_status = status if status >= 0 else 128 - status
+    try:
+        compiled = _present(set(folder.glob("graph*.json")) - earlier)
+    except (KnapsackError, OSError) as error:
+        raise KnapsackError(str(error), exit_status or 1) from error
     if status != 0:
         how = f"exited with status {status}"
         if status < 0:
@@ -96,4 +100,4 @@ def explain(command: Sequence[str], folder: Path, plan_only: bool) -> int:
             "and run a step. A script that sets activation_memory_report_dir itself "
             "keeps its reports there: see `torch-knapsack show`."
         )
-    return status if status >= 0 else 128 - status
+    return exit_status

@@ -53,6 +53,9 @@ def check_budget_settings(
     _check_budget(memory_budget)
     _check_name("activation_memory_budget_solver", solvers)
     _check_name("activation_memory_budget_runtime_estimator", _ESTIMATORS)
+    # A GPU model may have a small CPU graph too, for which no estimate is needed.
+    if memory_budget == 1 and torch.accelerator.is_available():
+        return
     if config.activation_memory_budget_runtime_estimator == "profile" and all(
         value.device.type == "cpu"
         for node in joint_graph.nodes

@@ -13,7 +13,7 @@ from torch._functorch import partitioners
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .plan_utils import save_results_of
+from .plan_utils import in_forward, save_results_of
 
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def must_save_reason(node: Node, node_info: partitioners.NodeInfo) -> str | None:
     """Why the backward may not run this forward op again, if it may not."""
-    if node.op != "call_function" or not node_info.is_required_fw(node):
+    if node.op != "call_function" or not in_forward(node, node_info):
         return None
     if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
         namespace = getattr(node.target, "namespace", None)

@@ -32,6 +32,10 @@ _NEED_CONTIGUOUS_INPUTS = (
     aten.native_layer_norm,
     aten.native_layer_norm_backward,
 )
+_CPU_ATTENTION = (
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+)
 # One temporary of the size of their first argument.
 _COPY_FIRST_INPUT = (
     aten.native_batch_norm_backward,
@@ -97,7 +101,7 @@ def workspace_bytes(node: Node, inductor: bool) -> int:
         # Inductor lays 2-d convolutions out channels last.
         flat = tensors[0].meta["val"].dim() == 4
         return _convolution(node, tensors, inductor and flat)
-    if on_cpu and "flash_attention" in op.__name__:
+    if op in _CPU_ATTENTION:
         # Each thread holds two float32 blocks of scores.
         queries, keys = (concrete_value(t).size(-2) for t in (tensors[0], tensors[2]))
         rows = min(queries, 256 if queries >= 768 else 64)

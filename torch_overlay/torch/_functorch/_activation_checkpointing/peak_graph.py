@@ -193,7 +193,7 @@ class _Builder:
         graph.tangents = graph.buffers(filter(partitioners._is_tangent, graph.nodes))
         pinned = graph.buffers(
             node
-            for node in node_info.required_fw_nodes
+            for node in self.joint_graph.nodes
             if must_save_reason(node, node_info) is not None
         )
         # Only the min-cut knows which objects other than tensors can be saved.

@@ -45,7 +45,7 @@ def start_search(
     num_fwd_outputs: int,
     default: list[Node],
 ) -> PeakSearch:
-    force_save_random_ops(node_info)
+    force_save_random_ops(joint_graph, node_info)
     graph = build_peak_graph(joint_graph, node_info, num_fwd_outputs, default)
 
     def lean_plan() -> frozenset[int]:

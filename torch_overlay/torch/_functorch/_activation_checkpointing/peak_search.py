@@ -171,7 +171,7 @@ class PeakSearch:
 
     def frontier(self) -> list[Plan]:
         """From the lowest peak that was found up to the default plan."""
-        if not self._searched:
+        if not self._searched and any(op.in_forward for op in self.graph.ops):
             self._searched = True
             self._climb()
             self._polish()

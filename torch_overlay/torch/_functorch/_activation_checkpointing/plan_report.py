@@ -160,6 +160,46 @@ def _stock_plans(
     return rows
 
 
+def _describe(
+    joint_graph: Graph,
+    node_info: partitioners.NodeInfo,
+    num_fwd_outputs: int,
+    memory_budget: float,
+    plan: list[Node] | None,
+    solved: list[dict[str, Any]],
+) -> dict[str, Any]:
+    default = partitioners.choose_saved_values_set(joint_graph, node_info, 1)
+    search = start_search(joint_graph, node_info, num_fwd_outputs, default)
+    summary = PlanSummary(search, node_info)
+    saved = search.frontier()[0].saved if plan is None else search.graph.buffers(plan)
+    with recorded_knapsacks() as swept:
+        stock = _stock_plans(joint_graph, node_info, summary)
+    knapsack = None
+    if solved or swept:
+        # The items are the same at every budget; the capacity is this run's alone.
+        items = solved[-1] if solved else {**swept[0], "max_memory": None}
+        knapsack = {"name": "report", "origin": f"torch {torch.__version__}", **items}
+    return {
+        "inductor": compiling_with_inductor(),
+        "settings": {
+            "activation_memory_budget": _plain(memory_budget),
+            **{name: _plain(getattr(config, name)) for name in _SETTINGS},
+        },
+        "solver": _solver_outcome(memory_budget, bool(solved), plan == default),
+        "forward_flops": summary.forward_flops,
+        "plan": summary.totals(saved),
+        "default_plan": summary.totals(search.default.saved),
+        "tensors": summary.tensors(saved),
+        "at_peak": summary.at_peak(saved),
+        "timeline": summary.timeline(saved),
+        "default_timeline": summary.timeline(search.default.saved),
+        "limits": summary.limits(),
+        "frontier": summary.frontier(),
+        "stock": stock,
+        "knapsack": knapsack,
+    }
+
+
 def choose_and_report(
     choose: Callable[..., list[Node]],
     num_fwd_outputs: int,
@@ -168,49 +208,14 @@ def choose_and_report(
     memory_budget: float,
 ) -> list[Node]:
     """Call ``choose`` and report on its plan, or on the lowest one if none fits."""
-    failure, plan = None, []
-    with recorded_knapsacks() as solved:
-        try:
+    graph = joint_graph, node_info, num_fwd_outputs, memory_budget
+    try:
+        with recorded_knapsacks() as solved:
             plan = choose(joint_graph, node_info, memory_budget=memory_budget)
-        except PeakLimitError as error:
-            failure = error
-    default = partitioners.choose_saved_values_set(joint_graph, node_info, 1)
-    search = start_search(joint_graph, node_info, num_fwd_outputs, default)
-    summary = PlanSummary(search, node_info)
-    saved = search.frontier()[0].saved if failure else search.graph.buffers(plan)
-    with recorded_knapsacks() as swept:
-        stock = _stock_plans(joint_graph, node_info, summary)
-
-    knapsack = None
-    if solved or swept:
-        # The items are the same at every budget; the capacity is this run's alone.
-        items = solved[-1] if solved else {**swept[0], "max_memory": None}
-        knapsack = {"name": "report", "origin": f"torch {torch.__version__}", **items}
-    _write(
-        "training",
-        {
-            "inductor": compiling_with_inductor(),
-            "settings": {
-                "activation_memory_budget": _plain(memory_budget),
-                **{name: _plain(getattr(config, name)) for name in _SETTINGS},
-            },
-            "solver": _solver_outcome(memory_budget, bool(solved), plan == default),
-            "error": failure and str(failure),
-            "forward_flops": summary.forward_flops,
-            "plan": summary.totals(saved),
-            "default_plan": summary.totals(search.default.saved),
-            "tensors": summary.tensors(saved),
-            "at_peak": summary.at_peak(saved),
-            "timeline": summary.timeline(saved),
-            "default_timeline": summary.timeline(search.default.saved),
-            "limits": summary.limits(),
-            "frontier": summary.frontier(),
-            "stock": stock,
-            "knapsack": knapsack,
-        },
-    )
-    if failure:
-        raise failure
+    except PeakLimitError as error:
+        _write("training", {**_describe(*graph, None, []), "error": str(error)})
+        raise
+    _write("training", {**_describe(*graph, plan, solved), "error": None})
     if config.activation_memory_exit_after_report:
         raise SystemExit(0)
     return plan

@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from torch.fx import Graph, Node
 
 
+# A key of ``meta``, on an op that has to run in the forward though no output needs it.
+RUNS_IN_FORWARD = "runs_in_forward"
+
+
+def in_forward(node: Node, node_info: NodeInfo) -> bool:
+    return node_info.is_required_fw(node) or RUNS_IN_FORWARD in node.meta
+
+
 def compiling_with_inductor() -> bool:
     # The partitioner's ``compiler`` argument says "inductor" under every backend.
     return not isinstance(V.fake_mode, NullHandler)

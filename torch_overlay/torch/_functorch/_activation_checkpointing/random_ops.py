@@ -12,20 +12,25 @@ from __future__ import annotations
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._functorch import partitioners
+from torch._functorch import config, partitioners
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .plan_utils import compiling_with_inductor, save_results_of, subgraphs
+from .plan_utils import (
+    compiling_with_inductor,
+    in_forward,
+    RUNS_IN_FORWARD,
+    save_results_of,
+    subgraphs,
+)
 
 
 if TYPE_CHECKING:
     from torch.fx import Node
 
 
-# The size of the generator state, for the devices that can replay from one.
-_STATE_BYTES = {"cpu": 5056, "cuda": 16, "xpu": 16}
+_CPU_STATE_BYTES, _PHILOX_STATE_BYTES = 5056, 16
 
 
 def _has_tag(target: Any) -> bool:
@@ -56,24 +61,53 @@ def is_random(node: Node) -> bool:
 
 def replay_state_bytes(node: Node) -> int | None:
     """What a replay of this random op keeps; None if it must be saved instead."""
-    if getattr(node.target, "namespace", None) != "aten":
-        return None
-    if _argument(node, "generator") is not None:
+    if not _has_tag(node.target) or _argument(node, "generator") is not None:
         return None
     results = pytree.tree_leaves(node.meta.get("val"))
-    device = next((r.device for r in results if isinstance(r, torch.Tensor)), None)
-    state = _STATE_BYTES.get(device.type) if device else None
-    if partitioners.must_recompute(node) or state is None:
-        return state
-    if compiling_with_inductor() or partitioners._size_of(node) <= state:
+    on_cpu = all(r.device.type == "cpu" for r in results if isinstance(r, torch.Tensor))
+    state = _CPU_STATE_BYTES if on_cpu else _PHILOX_STATE_BYTES
+    if partitioners.must_recompute(node):
+        return state  # the user's checkpoint replays it, as it does by default
+    if (
+        compiling_with_inductor()
+        or node.meta.get(RUNS_IN_FORWARD)
+        or getattr(node.target, "namespace", None) != "aten"
+        # A graph-safe replay draws from generators of its own, in the forward too.
+        or (config.graphsafe_rng_functionalization and not on_cpu)
+        or partitioners._size_of(node) <= state
+    ):
         return None
     return state
 
 
-def force_save_random_ops(node_info: partitioners.NodeInfo) -> None:
+def _forward_of(
+    joint_graph: torch.fx.Graph, node_info: partitioners.NodeInfo, saved: list[Node]
+) -> OrderedSet[Node]:
+    """The forward runs what its outputs need, and what the saved values need."""
+    forward = OrderedSet([*node_info.required_fw_nodes, *saved])
+    for node in reversed(joint_graph.nodes):
+        if node in forward:
+            forward.update(node.all_input_nodes)
+    return forward
+
+
+def force_save_random_ops(
+    joint_graph: torch.fx.Graph, node_info: partitioners.NodeInfo
+) -> None:
     """Keep the ops that cannot be replayed out of the knapsack's hands."""
-    for node in node_info.required_fw_nodes:
-        if is_random(node) and replay_state_bytes(node) is None:
+    # An op that only the backward reads could run in either pass. Moving it would
+    # shift every later draw, so it stays where the default plan has it.
+    if movable := list(filter(is_random, node_info.unclaimed_nodes)):
+        default = partitioners.choose_saved_values_set(joint_graph, node_info, 1)
+        forward = _forward_of(joint_graph, node_info, default)
+        for node in movable:
+            if node in forward:
+                node.meta[RUNS_IN_FORWARD] = True
+            else:
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    for node in (*node_info.required_fw_nodes, *movable):
+        drawn = is_random(node) and in_forward(node, node_info)
+        if drawn and replay_state_bytes(node) is None:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
@@ -87,11 +121,7 @@ def save_or_replay_random_ops(
     random = [node for node in joint_graph.nodes if is_random(node)]
     if not random:
         return False
-    # The forward also runs whatever a saved value depends on.
-    forward = OrderedSet([*node_info.required_fw_nodes, *saved_values])
-    for node in reversed(joint_graph.nodes):
-        if node in forward:
-            forward.update(node.all_input_nodes)
+    forward = _forward_of(joint_graph, node_info, saved_values)
     random = [node for node in random if node in forward]
     pinned = OrderedSet(node for node in random if replay_state_bytes(node) is None)
     backward = save_results_of(

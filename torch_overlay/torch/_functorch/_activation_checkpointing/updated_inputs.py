@@ -7,6 +7,7 @@ that very tensor. This happens to BatchNorm statistics, moving averages and queu
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from torch.fx import Graph, Node
 
 
+aten = torch.ops.aten
+
+
 def _whole(descriptor: Any) -> Any:
     """The descriptor of a tensor subclass, given that of one of its parts."""
     while hasattr(descriptor, "attr"):
@@ -33,9 +37,7 @@ def updated_inputs(
     joint_graph: Graph, node_info: partitioners.NodeInfo
 ) -> OrderedSet[Node]:
     """The inputs that the forward writes: by ``copy_`` or in the runtime's epilogue."""
-    copies = joint_graph.find_nodes(
-        op="call_function", target=torch.ops.aten.copy_.default
-    )
+    copies = joint_graph.find_nodes(op="call_function", target=aten.copy_.default)
     written = [node.args[0] for node in copies if not node_info.is_required_bw(node)]
     descriptors = joint_graph.find_nodes(op="output")[0].meta.get("desc", [])
     in_epilogue = [
@@ -52,17 +54,70 @@ def updated_inputs(
 
 
 def _reads(user: Node, value: Node) -> bool:
-    is_copy = user.target is torch.ops.aten.copy_.default
+    is_copy = user.target is aten.copy_.default
     return not (is_copy and user.args[0] is value and user.args[1] is not value)
 
 
-def _snapshot(joint_graph: Graph, source: Node, users: list[Node]) -> Node:
-    with joint_graph.inserting_after(joint_graph.find_nodes(op="placeholder")[-1]):
-        copy = joint_graph.call_function(torch.ops.aten.clone.default, (source,))
+def _is_size(node_info: partitioners.NodeInfo, node: Node) -> bool:
+    return is_sym_node(node) and not node_info.is_required_bw(node)
+
+
+def _snapshot(source: Node, users: list[Node]) -> Node:
+    graph = source.graph
+    last_input = graph.find_nodes(op="placeholder")[-1]
+    with graph.inserting_after(last_input if source.op == "placeholder" else source):
+        copy = graph.call_function(aten.clone.default, (source,))
     copy.meta["val"] = source.meta["val"].detach().clone()
     for user in users:
         user.replace_input_with(source, copy)
     return copy
+
+
+def _aliases(joint_graph: Graph, inputs: OrderedSet[Node]) -> dict[Node, list[Node]]:
+    """Each tensor that may need a copy, with itself and its views."""
+    base_of = {node: node for node in inputs}
+    for node in joint_graph.nodes:
+        if (source := view_source(node)) in base_of:
+            # as_strided addresses the storage, which a copy lays out differently.
+            is_base = node.target is aten.as_strided.default
+            base_of[node] = node if is_base else base_of[source]
+    aliases: dict[Node, list[Node]] = {}
+    for node, base in base_of.items():
+        aliases.setdefault(base, []).append(node)
+    return aliases
+
+
+def _mend(
+    base: Node,
+    aliases: list[Node],
+    node_info: partitioners.NodeInfo,
+    saved_values: list[Node],
+    saved_sym_nodes: list[Node],
+) -> None:
+    # Views cost nothing to rebuild, which leaves one tensor to deal with.
+    saved = [*(node for node in saved_values if node not in aliases), base]
+    is_size = functools.partial(_is_size, node_info)
+    runs = trace_backward(node_info, saved + saved_sym_nodes, is_size).runs
+    readers = OrderedSet(
+        user
+        for alias in aliases
+        for user in alias.users
+        if user in runs and user not in aliases and _reads(user, alias)
+    )
+    if not readers:
+        return
+    saved_values[:] = saved
+    save_results_of(is_size, node_info, saved_values, saved_sym_nodes)
+    savable = all(
+        node_info.is_required_fw(node) and not partitioners.must_recompute(node)
+        for node in readers
+    )
+    size = sum(map(partitioners._size_of, readers))
+    if savable and size <= partitioners._size_of(base):
+        save_results_of(readers.__contains__, node_info, saved_values, saved_sym_nodes)
+    else:
+        users = [user for user in base.users if user in runs and _reads(user, base)]
+        saved_values.append(_snapshot(base, users))
 
 
 def save_before_inputs_are_updated(
@@ -70,49 +125,16 @@ def save_before_inputs_are_updated(
     node_info: partitioners.NodeInfo,
     saved_values: list[Node],
     saved_sym_nodes: list[Node],
-) -> list[Node]:
-    """Mend a plan that reads an updated input, in place; returns what that saved.
+) -> None:
+    """Mend a plan that reads an updated input, in place.
 
     It saves what was computed from the input, or a copy of the input if that is
     smaller. The budget already counts the input itself as saved.
     """
-    base_of = {node: node for node in updated_inputs(joint_graph, node_info)}
-    if not base_of:
-        return []
-    for node in joint_graph.nodes:
-        if (source := view_source(node)) in base_of:
-            base_of[node] = base_of[source]
-    before = OrderedSet(saved_values)
-    reads = trace_backward(node_info, saved_values + saved_sym_nodes).reads
-
-    def is_size(node: Node) -> bool:
-        return is_sym_node(node) and not node_info.is_required_bw(node)
-
-    for base in OrderedSet(base_of[node] for node in reads if node in base_of):
-        aliases = OrderedSet(node for node in base_of if base_of[node] is base)
-        # Views cost nothing to rebuild, which leaves one tensor to deal with.
-        others = [node for node in saved_values if node not in aliases]
-        backward = trace_backward(node_info, [*others, base, *saved_sym_nodes], is_size)
-        readers = OrderedSet(
-            user
-            for alias in aliases
-            for user in alias.users
-            if user in backward.runs and user not in aliases and _reads(user, alias)
-        )
-        if not readers:
-            continue
-        saved_values[:] = [*others, base]
-        save_results_of(is_size, node_info, saved_values, saved_sym_nodes)
-        if sum(map(partitioners._size_of, readers)) <= partitioners._size_of(
-            base
-        ) and all(
-            node_info.is_required_fw(node) and not partitioners.must_recompute(node)
-            for node in readers
-        ):
-            save_results_of(
-                readers.__contains__, node_info, saved_values, saved_sym_nodes
-            )
-        else:
-            users = [u for u in base.users if u in backward.runs and _reads(u, base)]
-            saved_values.append(_snapshot(joint_graph, base, users))
-    return [node for node in saved_values if node not in before and node not in base_of]
+    inputs = updated_inputs(joint_graph, node_info)
+    if not inputs:
+        return
+    runs, reads = trace_backward(node_info, saved_values + saved_sym_nodes)
+    for base, aliases in reversed(_aliases(joint_graph, inputs).items()):
+        if any(node in reads or node in runs for node in aliases):
+            _mend(base, aliases, node_info, saved_values, saved_sym_nodes)
