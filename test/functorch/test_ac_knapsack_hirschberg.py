@@ -31,6 +31,7 @@ VALUE_KINDS = {
     "inversely correlated": lambda rng, w, top: max(w - top // 5, 1),
     "subset sum": lambda rng, w, top: w,
     "flops beside ones": lambda rng, w, top: rng.choice([1, w * 10**12, w * 10**13]),
+    "few rates beside ones": lambda rng, w, top: rng.choice([1, 1, w * 512, w * 1408]),
     "beyond int64": lambda rng, w, top: w * 10**20 + rng.randint(0, 5),
 }
 
@@ -80,6 +81,9 @@ def random_thresholds(rng):
             _FIRST_CORES=rng.choice([((28, 1), (32, 4)), ((2, 1), (4, 4), (6, 6))]),
             _LONG_LIST=rng.choice([1, 1024]),
             _MANY_COPIES=rng.choice([0, 16]),
+        ),
+        mock.patch.object(
+            knapsack_core._Core, "work", lambda core: 99 ** len(core.pieces)
         ),
         mock.patch.multiple(
             knapsack_rows,

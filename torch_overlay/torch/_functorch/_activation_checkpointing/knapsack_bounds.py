@@ -42,7 +42,11 @@ class Relaxation:
             if self.split == index:
                 break
         self.room, self.value = room, total
-        self.bound = self.value + self.room * self.price[1] // self.price[0]
+        self.bound = self.bound_without(0)
+
+    def bound_without(self, unused: int) -> int:
+        """The bound on solutions that leave at least ``unused`` of the room empty."""
+        return self.value + (self.room - unused) * self.price[1] // self.price[0]
 
     def loss(self, index: int) -> int:
         """What the bound loses for each copy that departs from ``counts``."""

@@ -16,11 +16,12 @@ indices are taken.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from .knapsack_bounds import cardinality_bound, Item, Relaxation
 from .knapsack_reduction import Reduction, sift
-from .knapsack_rows import best_split, fits_int64, solve_with_table, Split
+from .knapsack_rows import best_split, fits_int64, INT64_ROOM, solve_with_table, Split
 
 
 # From this many items on, ``sift`` repays its tensor ops.
@@ -179,6 +180,11 @@ class _Core:
     def fits_table(self) -> bool:
         return self.table_bytes() <= _TABLE_BYTES and fits_int64(self.pieces)
 
+    def work(self) -> int:
+        """Roughly the time to slide its rows, in dense cells."""
+        count = len(self.pieces)
+        return min(2 ** (count // 2) * 2000, count * self.capacity)
+
     def moves_made(self, chosen: Sequence[int]) -> list[_Move]:
         taken = set(chosen)
         return [m for i, m in enumerate(self.moves) if (i in taken) == (m[1] > 0)]
@@ -206,19 +212,26 @@ def _trial_cores(best: _Incumbent, capacity: int) -> Iterator[_Core]:
         if trial == 1:
             tighter = cardinality_bound(relaxation, capacity, best.value)
             best.bound = min(best.bound, tighter)
-        if best.value >= best.bound:
-            return
-        moves = [*best.moves(1), *best.moves(-1)]
+        moves = [*best.moves(1), *best.moves(-1)] if best.value < best.bound else []
         if not moves:
             return
-        everything = _Core(relaxation, moves)
-        if len(moves) <= size * 9 // 8 or everything.fits_table():
-            yield everything
+        # No set of moves can use the room beyond a multiple of their common divisor.
+        unit = math.gcd(*(relaxation.items[index][0] for index, _ in moves))
+        best.bound = min(best.bound, relaxation.bound_without(relaxation.room % unit))
+        if best.value >= best.bound:
             return
-        moves.sort(key=cheapness)
-        spare = len(moves) - size if skew > 1 else 0
-        ranks = (i + spare * i**skew // size**skew for i in range(size))
-        yield _Core(relaxation, [moves[rank] for rank in ranks])
+        everything = _Core(relaxation, moves)
+        if len(moves) > size and not everything.fits_table():
+            moves.sort(key=cheapness)
+            spare = len(moves) - size if skew > 1 else 0
+            ranks = (i + spare * i**skew // size**skew for i in range(size))
+            core = _Core(relaxation, [moves[rank] for rank in ranks])
+            # A trial may find nothing, so it has to be far cheaper than the rest.
+            if 16 * core.work() < everything.work():
+                yield core
+                continue
+        yield everything
+        return
 
 
 def _widen(best: _Incumbent, capacity: int, memory_limit: int) -> None:
@@ -255,11 +268,42 @@ def _best_counts(
     return best.counts
 
 
+def _counts_with_dust_last(
+    items: Sequence[Item], capacity: int, memory_limit: int
+) -> list[int]:
+    """Like ``_best_counts``, but leaves the least valuable items until last.
+
+    The partitioner gives a runtime of 1 to every op with no FLOPs, and no bound can fix
+    those. If all of them together are worth less than any change to the other items,
+    they only ever get the room that is left, lightest first.
+    """
+    least = min((value for _, value, _ in items), default=0)
+    dust = [index for index, item in enumerate(items) if item[1] == least]
+    others = [item for item in items if item[1] != least]
+    step = math.gcd(*(value for _, value, _ in others))
+    if least * sum(items[index][2] for index in dust) >= step:
+        return _best_counts(items, capacity, memory_limit)
+    unit = math.gcd(*(weight for weight, _, _ in others))
+    room = capacity // unit
+    # Of equally valuable choices the lightest wins. The order by efficiency is kept.
+    scaled = [(w // unit, v // step * (room + 1) - w // unit, n) for w, v, n in others]
+    if sum(value * copies for _, value, copies in scaled) >= INT64_ROOM:
+        return _best_counts(items, capacity, memory_limit)
+    counts = _best_counts(scaled, room, memory_limit)
+    capacity -= sum(item[0] * count for item, count in zip(others, counts))
+    for index in dust:
+        weight, _, copies = items[index]
+        counts.insert(index, min(copies, capacity // weight))
+        capacity -= weight * counts[index]
+    return counts
+
+
 def _solve_reduced(
     weights: Sequence[int], values: Sequence[float], capacity: int, memory_limit: int
 ) -> list[int]:
     reduced = Reduction(weights, values, capacity)
-    return reduced.indices(_best_counts(reduced.items, reduced.capacity, memory_limit))
+    counts = _counts_with_dust_last(reduced.items, reduced.capacity, memory_limit)
+    return reduced.indices(counts)
 
 
 def solve(

@@ -143,15 +143,12 @@ class _DenseRow:
         self.low, self.high = 0, int(row.weights[-1]) - self.origin + 1
         self.cells = torch.empty(size, dtype=dtype, device="cpu")
         self.scratch = self.cells.new_empty(min(size, _CHUNK))
-        for start, stop in self._spans():
-            self.cells[start:stop] = row.at(self._capacities(start, stop))
+        rises = row.values.diff(prepend=row.values.new_zeros(1)).to(dtype)
+        in_use = self.cells[: self.high].zero_()
+        in_use.scatter_(0, row.weights - self.origin, rises).cumsum_(0)
 
     def nbytes(self) -> int:
         return self.cells.nbytes
-
-    def _spans(self) -> Iterator[tuple[int, int]]:
-        for start in range(self.low, self.high, _CHUNK):
-            yield start, min(start + _CHUNK, self.high)
 
     def _capacities(self, start: int, stop: int, step: int = 1) -> Tensor:
         return torch.arange(self.origin + start, self.origin + stop, step, device="cpu")
@@ -181,7 +178,8 @@ class _DenseRow:
         return bool(blocks)
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for start, stop in self._spans():
+        for start in range(self.low, self.high, _CHUNK):
+            stop = min(start + _CHUNK, self.high)
             yield self._capacities(start, stop), self.cells[start:stop].long()
 
     def at(self, capacities: Tensor) -> Tensor:
@@ -206,7 +204,7 @@ def _slide(
             width = min(high + weight, capacity) - low
             if (
                 width < count * _CELLS_PER_BREAKPOINT + _SPARSE_STEP_CELLS
-                and (size + min(size, _CHUNK) * 8) * dtype.itemsize + row.nbytes()
+                and (size + min(size, _CHUNK) * 8) * dtype.itemsize + 3 * row.nbytes()
                 <= memory_limit
             ):
                 row = _DenseRow(row, size, dtype)
@@ -241,8 +239,8 @@ def _split_tensors(
     best = None
     for weights, values in left.chunks():
         totals = right.at(capacity - weights).add_(values)
-        index = int(totals.argmax())
-        if (total := int(totals[index])) >= target:
+        if (total := int(totals.amax())) >= target:
+            index = int(totals.argmax())
             weight, value = int(weights[index]), int(values[index])
             best = Split(weight, value, capacity - weight, total - value)
             target = total + 1
