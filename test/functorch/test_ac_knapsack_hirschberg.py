@@ -14,6 +14,7 @@ from torch._functorch._activation_checkpointing import (
     knapsack,
     knapsack_core,
     knapsack_rows,
+    knapsack_search,
 )
 from torch._functorch._activation_checkpointing.knapsack import (
     dp_knapsack,
@@ -76,10 +77,13 @@ def random_thresholds(rng):
     with (
         mock.patch.multiple(
             knapsack_core,
-            _longest_short_row=lambda capacity: longest,
             _TABLE_BYTES=rng.choice([0, 500, 2**21]),
             _FIRST_CORES=rng.choice([((28, 1), (32, 4)), ((2, 1), (4, 4), (6, 6))]),
             _LONG_LIST=rng.choice([1, 1024]),
+        ),
+        mock.patch.multiple(
+            knapsack_search,
+            _longest_short_row=lambda capacity: longest,
             _MANY_COPIES=rng.choice([0, 16]),
         ),
         mock.patch.object(
@@ -145,7 +149,7 @@ class TestSolveKnapsack(KnapsackTestCase):
         rng = random.Random(3)
         weights = [rng.randrange(2**70) for _ in range(14)]
         instance = weights, weights, sum(weights) // 2
-        with mock.patch.object(knapsack_core, "_longest_short_row", return_value=0):
+        with mock.patch.object(knapsack_search, "_longest_short_row", return_value=0):
             self.assertOptimal(instance, brute_force(*instance))
 
     def test_wide_capacity_is_filled_exactly(self):

@@ -5,8 +5,8 @@ split the capacity where the two rows sum highest (Hirschberg), and go on with t
 halves. Three steps keep most items, and often all of them, away from those rows:
 
 1. ``Reduction`` takes free items, drops useless ones and groups identical ones.
-2. ``_search`` starts from the greedy solution and works outwards from the item at
-   which it stops, while the row is short enough for plain Python.
+2. ``knapsack_search`` starts from the greedy solution and works outwards from the item
+   at which it stops, while the row is short enough for plain Python.
 3. ``_Core`` fixes each item whose other choice would cost more than the gap between
    the best solution and the upper bound. Small cores go first, to narrow that gap.
 
@@ -22,142 +22,22 @@ from collections.abc import Iterator, Sequence
 from .knapsack_bounds import cardinality_bound, Item, Relaxation
 from .knapsack_reduction import Reduction, sift
 from .knapsack_rows import best_split, fits_int64, INT64_ROOM, solve_with_table, Split
+from .knapsack_search import Incumbent, Move, search_short_row
 
 
 # From this many items on, ``sift`` repays its tensor ops.
 _LONG_LIST = 1024
-# From this many copies of the split item on, bounding their moves repays a scan.
-_MANY_COPIES = 16
 # A core whose decisions all fit in this many bytes needs no split.
 _TABLE_BYTES = 2**21
 # (size, skew) of the first cores. A skew of 1 takes the cheapest moves. Those tend to
 # weigh alike, and an exact fill needs variety, so a higher skew samples all of them.
 _FIRST_CORES = ((28, 1), (32, 4), (42, 6))
 
-# (index of an item, copies added to the relaxation's; negative if taken out)
-_Move = tuple[int, int]
-
-
-def _bundles(copies: int) -> Iterator[int]:
-    """1, 2, 4, ... and a remainder: any count up to ``copies`` is a sum of some."""
-    size = 1
-    while copies > 0:
-        yield min(size, copies)
-        copies -= size
-        size *= 2
-
-
-class _Incumbent:
-    """The best solution so far, and the moves that could still be in a better one."""
-
-    def __init__(self, relaxation: Relaxation, optimum: int | None) -> None:
-        self.relaxation = relaxation
-        self.value, self.counts = relaxation.greedy()
-        self.bound = relaxation.bound if optimum is None else optimum
-        if optimum is not None and self.value < optimum:
-            self.value = optimum - 1  # ``counts`` is sure to be replaced
-
-    def take(self, moves: Sequence[_Move]) -> None:
-        self.counts = self.relaxation.counts.copy()
-        for index, change in moves:
-            self.counts[index] += change
-
-    def moves(self, sign: int) -> Iterator[_Move]:
-        """Additions (1) or removals (-1), from the split item outwards."""
-        relaxation = self.relaxation
-        split = relaxation.split
-        weight, _, copies = relaxation.items[split]
-        taken = relaxation.counts[split]
-        copies = copies - taken if sign > 0 else taken
-        if copies > _MANY_COPIES:
-            # These lose nothing, but they only ever make up for the other items.
-            others = self._other_moves(-sign)
-            offset = sum(relaxation.items[i][0] * abs(n) for i, n in others)
-            copies = min(copies, -(-offset // weight))
-        for size in _bundles(copies):
-            yield split, sign * size
-        yield from self._other_moves(sign)
-
-    def _other_moves(self, sign: int) -> Iterator[_Move]:
-        relaxation = self.relaxation
-        items = relaxation.items
-        price_weight, price_value = relaxation.price
-        # Items of one weight enter best first and leave worst first, so a move also
-        # pays the loss of the moves of its weight that come before it.
-        paid: dict[int, int] = {}
-        known, slack = self.value, relaxation.slack(self.value)
-        stop = len(items) if sign > 0 else -1
-        for index in range(relaxation.split + sign, stop, sign):
-            weight, value, copies = items[index]
-            loss = abs(value * price_weight - weight * price_value)
-            if loss > slack:
-                continue
-            if known != self.value:
-                known, slack = self.value, relaxation.slack(self.value)
-            before = paid.get(weight, 0)
-            paid[weight] = before + loss * copies
-            if loss:
-                copies = min(copies, (slack - before) // loss)
-            for size in _bundles(copies):
-                yield index, sign * size
-
-
-def _longest_short_row(capacity: int) -> int:
-    """The length at which tensors overtake lists: later if they would be wide."""
-    return 48 if capacity <= 2**15 else 1000
-
-
-def _search(best: _Incumbent, longest: int) -> bool:
-    """Improve ``best`` while the row stays short; True once it is proved optimal."""
-    relaxation = best.relaxation
-    items = relaxation.items
-    additions, removals = best.moves(1), best.moves(-1)
-    addition, removal = next(additions, None), next(removals, None)
-    # (weight over the capacity, -value, one bit per move made)
-    row = [(-relaxation.room, -relaxation.value, 0)]
-    moves: list[_Move] = []
-    while row and best.value < best.bound:
-        if len(row) > longest:
-            return False
-        if addition and (len(moves) % 2 == 0 or not removal):
-            move, addition = addition, next(additions, None)
-        elif removal:
-            move, removal = removal, next(removals, None)
-        else:
-            break
-        weight, value, _ = items[move[0]]
-        weight, value, bit = weight * move[1], value * move[1], 1 << len(moves)
-        moves.append(move)
-        merged = row + [(w + weight, v - value, made | bit) for w, v, made in row]
-        merged.sort()
-
-        # Room fills at best at the rate of the next addition, and excess weight
-        # leaves at best at the rate of the next removal.
-        fill_weight, fill_value, _ = items[addition[0]] if addition else (1, 0, 0)
-        shed_weight, shed_value, _ = items[removal[0]] if removal else (0, 1, 0)
-        row, lowest, goal, winner = [], 1, -best.value - 1, None
-        for state in merged:
-            w, v, made = state
-            if v < lowest:
-                lowest = v
-                if w > 0:
-                    if (goal - v) * shed_weight >= w * shed_value:
-                        row.append(state)
-                    continue
-                if v <= goal:
-                    goal, winner = v - 1, made
-                if (goal - v) * fill_weight >= w * fill_value:
-                    row.append(state)
-        if winner is not None:
-            best.value = -goal - 1
-            best.take([m for i, m in enumerate(moves) if winner >> i & 1])
-    return True
-
 
 class _Core:
     """The 0/1 problem over ``moves``, with all else fixed as in the relaxation."""
 
-    def __init__(self, relaxation: Relaxation, moves: Sequence[_Move]) -> None:
+    def __init__(self, relaxation: Relaxation, moves: Sequence[Move]) -> None:
         self.moves = sorted(moves)
         self.pieces = []
         # A removal is made up front, and its piece puts the copies back.
@@ -185,7 +65,7 @@ class _Core:
         count = len(self.pieces)
         return min(2 ** (count // 2) * 2000, count * self.capacity)
 
-    def moves_made(self, chosen: Sequence[int]) -> list[_Move]:
+    def moves_made(self, chosen: Sequence[int]) -> list[Move]:
         taken = set(chosen)
         return [m for i, m in enumerate(self.moves) if (i in taken) == (m[1] > 0)]
 
@@ -199,11 +79,11 @@ class _Core:
         return chosen
 
 
-def _trial_cores(best: _Incumbent, capacity: int) -> Iterator[_Core]:
+def _trial_cores(best: Incumbent, capacity: int) -> Iterator[_Core]:
     """Ever wider cores, until one holds every open move or ``best`` meets the bound."""
     relaxation = best.relaxation
 
-    def cheapness(move: _Move) -> tuple[int, int]:
+    def cheapness(move: Move) -> tuple[int, int]:
         index, change = move
         return relaxation.loss(index) * abs(change), abs(index - relaxation.split)
 
@@ -234,7 +114,7 @@ def _trial_cores(best: _Incumbent, capacity: int) -> Iterator[_Core]:
         return
 
 
-def _widen(best: _Incumbent, capacity: int, memory_limit: int) -> None:
+def _widen(best: Incumbent, capacity: int, memory_limit: int) -> None:
     """Make ``best`` optimal by solving cores with tensors."""
     pending: tuple[_Core, Split] | None = None
     for core in _trial_cores(best, capacity):
@@ -262,8 +142,8 @@ def _best_counts(
     relaxation = Relaxation(items, capacity)
     if relaxation.split == len(items):
         return relaxation.counts
-    best = _Incumbent(relaxation, optimum)
-    if not _search(best, _longest_short_row(capacity)):
+    best = Incumbent(relaxation, optimum)
+    if not search_short_row(best, capacity):
         _widen(best, capacity, memory_limit)
     return best.counts
 

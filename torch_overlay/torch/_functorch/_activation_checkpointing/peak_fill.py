@@ -16,8 +16,6 @@ from .knapsack_hirschberg import solve_knapsack
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from .peak_estimate import Estimate
     from .peak_graph import PeakGraph
 
@@ -113,7 +111,6 @@ def accept_offers(
     offers: list[Offer],
     estimate: Estimate,
     limit: int,
-    observe: Callable[[list[Offer], int], None] | None = None,
 ) -> list[Offer]:
     """The most valuable ``offers`` that keep ``estimate`` under ``limit``."""
     memory = estimate.forward.memory + estimate.backward.memory
