@@ -17,6 +17,10 @@ from torch.utils.checkpoint import checkpoint
 Workload = tuple[nn.Module, dict[str, Tensor]]
 
 
+# Left unset, the problem type is filled in by the first call, forcing a recompile.
+_CLASSIFIER = {"num_labels": 10, "problem_type": "single_label_classification"}
+
+
 def _text(vocabulary: int, batch: int, length: int) -> dict[str, Tensor]:
     tokens = torch.randint(vocabulary, (batch, length))
     return {"input_ids": tokens, "labels": tokens.clone()}
@@ -90,7 +94,7 @@ def vit() -> Workload:
         intermediate_size=512,
         image_size=64,
         patch_size=4,
-        num_labels=10,
+        **_CLASSIFIER,
     )
     return transformers.ViTForImageClassification(config), _images(16, 64)
 
@@ -100,7 +104,7 @@ def resnet() -> Workload:
         embedding_size=16,
         hidden_sizes=[64, 128, 256],
         depths=[3, 3, 2],
-        num_labels=10,
+        **_CLASSIFIER,
     )
     return transformers.ResNetForImageClassification(config), _images(32, 96)
 

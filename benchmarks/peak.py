@@ -105,7 +105,9 @@ class Bench:
             error = (grads - self.reference).norm() / self.reference.norm()
             result["gradient_error"] = float(error)
         model.zero_grad()
-        result["peak"] = peak_bytes(step, self.device)
+        # A recompile here would measure the default plan, not the policy.
+        with torch.compiler.set_stance("fail_on_recompile"):
+            result["peak"] = peak_bytes(step, self.device)
         times = []
         for _ in range(3):
             start = time.perf_counter()

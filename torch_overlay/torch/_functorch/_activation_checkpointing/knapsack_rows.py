@@ -28,7 +28,7 @@ _SPARSE_STEP_CELLS = 2**16
 _BREAKPOINT_BYTES = 160
 _PYTHON_BREAKPOINT_BYTES = 512
 # Dense rows are updated in chunks, so that the temporary stays in cache.
-_CHUNK = 2**16
+_CHUNK = 2**17
 _TRIM_EVERY = 8
 _TRIM_BLOCKS = 256
 
@@ -159,11 +159,12 @@ class _DenseRow:
         if high > self.high:
             cells[self.high : high] = cells[self.high - 1]
             self.high = high
+        gain = cells.new_tensor(value)  # a Python number would be converted per chunk
         # Top down: a chunk then reads only cells that do not hold this piece yet.
         for stop in range(high, first, -_CHUNK):
             start = max(stop - _CHUNK, first)
             taken, target = self.scratch[: stop - start], cells[start:stop]
-            torch.add(cells[start - weight : stop - weight], value, out=taken)
+            torch.add(cells[start - weight : stop - weight], gain, out=taken)
             torch.maximum(target, taken, out=target)
 
     def prune(self, outlook: _Outlook) -> bool:
@@ -178,8 +179,9 @@ class _DenseRow:
         return bool(blocks)
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for start in range(self.low, self.high, _CHUNK):
-            stop = min(start + _CHUNK, self.high)
+        step = _CHUNK // 4  # a lookup makes several int64 temporaries
+        for start in range(self.low, self.high, step):
+            stop = min(start + step, self.high)
             yield self._capacities(start, stop), self.cells[start:stop].long()
 
     def at(self, capacities: Tensor) -> Tensor:
@@ -204,7 +206,7 @@ def _slide(
             width = min(high + weight, capacity) - low
             if (
                 width < count * _CELLS_PER_BREAKPOINT + _SPARSE_STEP_CELLS
-                and (size + min(size, _CHUNK) * 8) * dtype.itemsize + 3 * row.nbytes()
+                and (size + min(size, _CHUNK) * 4) * dtype.itemsize + 3 * row.nbytes()
                 <= memory_limit
             ):
                 row = _DenseRow(row, size, dtype)
