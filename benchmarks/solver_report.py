@@ -90,6 +90,10 @@ def _plot(suite: Suite, title: str, keep: Callable[[str], bool], file: Path) -> 
             time_axes.loglog(counts, [r["seconds"] for r in done], "o-", label=solver)
             sizes = [max(result["extra_bytes"] / 2**20, 0.1) for result in done]
             memory_axes.loglog(counts, sizes, "o-")
+    ticks = sorted({r["n"] for rs in suite.values() for c, r in rs.items() if keep(c)})
+    for axes in (time_axes, memory_axes):
+        axes.set_xticks(ticks, list(map(str, ticks)))
+        axes.set_xticks([], minor=True)
     time_axes.set(xlabel="items (n)", ylabel="seconds")
     memory_axes.set(xlabel="items (n)", ylabel="MiB above the idle process")
     figure.legend(loc="outside lower center", ncols=6, frameon=False)
