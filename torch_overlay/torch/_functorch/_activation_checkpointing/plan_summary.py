@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import re
 from typing import Any, TYPE_CHECKING
 
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 
 _LIMIT_ROWS = 5
 _LARGEST_AT_PEAK = 20
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5}|[\\nrt'])")
 
 
 def _path_parts(source: ast.expr) -> list[str]:
@@ -45,11 +45,13 @@ def module_name(node: Node) -> str:
     if not stack:
         return ""
     source = str(next(reversed(stack.values()))[0])
-    # The source is a Python expression only if every name in it is an identifier.
-    with contextlib.suppress(SyntaxError, ValueError):
+    try:
         parts = _path_parts(ast.parse(source, mode="eval").body)
         source = ".".join(part for part in parts if part != "_modules")
-    source = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
+    except (SyntaxError, ValueError):
+        # Dynamo has joined the names with dots already, but left repr's escapes in.
+        source = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
+        source = _ESCAPE.sub(lambda match: ast.literal_eval(f"'{match[0]}'"), source)
     # These stand for the compiled module itself.
     return re.sub(r"^(self|fn|args\[0\]|args\.0)(\.|$)", "", source)
 
