@@ -62,7 +62,7 @@ def test_plan_only_stops_early_and_keeps_older_reports(explain, tmp_path):
     shutil.copy(STORED, tmp_path / "knapsack-reports/graph-old.json")
     result = explain(TRAIN, "--plan-only")
     assert (result.returncode, result.stdout.count("== Graph")) == (0, 1)
-    assert "stepped" not in result.stdout
+    assert "stepped" not in result.stdout and "Only the first graph" in result.stdout
     assert len(list(tmp_path.glob("knapsack-reports/*.json"))) == 2
 
 

@@ -93,6 +93,11 @@ def explain(command: Sequence[str], folder: Path, plan_only: bool) -> int:
             else " before any graph was planned"
         )
         print(f"torch-knapsack: the command {how}{when}.")
+    elif compiled and plan_only:
+        print(
+            "\nOnly the first graph is planned. If the step has graph breaks, later "
+            "graphs\nadd to its peak; torch.compile(fullgraph=True) points them out."
+        )
     elif not compiled:
         print(
             "torch-knapsack: the command compiled nothing, so there is nothing to "
