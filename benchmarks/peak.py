@@ -65,11 +65,17 @@ class Bench:
         )
         result: Result = {}
         flops: list[dict[str, int]] = []
-        last_pass, best_under = partitioners.raise_getitems, PeakSearch.best_under
+        extract, best_under = (
+            partitioners._extract_fwd_bwd_modules,
+            PeakSearch.best_under,
+        )
 
-        def count_flops(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-            flops.append({node.name: op_flops(node) for node in module.graph.nodes})
-            return last_pass(module)
+        # Counted here, since a later pass hides checkpointed attention in a wrapper.
+        def count_flops(*args: Any, **kwargs: Any) -> Any:
+            modules = extract(*args, **kwargs)
+            for module in modules:
+                flops.append({node.name: op_flops(node) for node in module.graph.nodes})
+            return modules
 
         def note_limit(search: PeakSearch, limit: int) -> Any:
             if plan := best_under(search, limit):
@@ -88,7 +94,7 @@ class Bench:
             torch._dynamo.config.patch(
                 skip_fwd_side_effects_in_bwd_under_checkpoint=True
             ),
-            mock.patch.object(partitioners, "raise_getitems", count_flops),
+            mock.patch.object(partitioners, "_extract_fwd_bwd_modules", count_flops),
             mock.patch.object(PeakSearch, "best_under", note_limit),
         ):
             torch.manual_seed(1)
