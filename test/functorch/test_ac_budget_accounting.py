@@ -34,13 +34,17 @@ class TestBudgetAccounting(TestCase):
         self.check(net, mlp_inputs(layers=8), (0.2, 0.35, 0.5))
 
     def test_the_last_min_cut_does_not_trade_up(self):
-        def widen(h):
-            # Far from the backward, so the min-cut prefers the float64 at the end.
-            for _ in range(24):
-                h = h + 0.01
-            return h.double().sin().float()
+        def net(x, *weights):
+            for weight in weights:
+                # The matmul is far from the backward, so the min-cut would rather
+                # save the float64 at the end of the chain.
+                x = (x @ weight).double()
+                for _ in range(24):
+                    x = x + 0.01
+                x = x.sin().float()
+            return x.sum()
 
-        self.check(mlp(widen), mlp_inputs(layers=6), (0.1, 0.2, 0.3))
+        self.check(net, mlp_inputs(layers=6), (0.2, 0.3))
 
 
 if __name__ == "__main__":
