@@ -117,18 +117,19 @@ def paper_scale(quick: bool) -> Iterator[Instance]:
 
 
 def irreducible(quick: bool) -> Iterator[Instance]:
-    """Subset sums that cannot reach the capacity, so no bound prunes or fixes.
+    """Inputs that cannot fill the capacity, so no bound prunes or fixes.
 
     The weights are distinct, and multiples of 3 but for one, which is 1 more. The
-    capacity is 2 more than a multiple of 3.
+    capacity is 2 more than a multiple of 3. The values are almost, but not quite, in
+    proportion to the weights: a true subset sum would take the faster row of bits.
     """
     capacity = 2_000_000
     for count in (50, 200) if quick else (50, 100, 200, 400, 800):
-        thirds = random.Random(count).sample(
-            range(1, 4 * capacity // 3 // count), count
-        )
+        rng = random.Random(count)
+        thirds = rng.sample(range(1, 4 * capacity // 3 // count), count)
         weights = [3 * third + (index == 0) for index, third in enumerate(thirds)]
-        yield from_integers("irreducible", f"n={count}", weights, weights, capacity)
+        values = [4096 * weight + rng.randint(0, 1) for weight in weights]
+        yield from_integers("irreducible", f"n={count}", weights, values, capacity)
 
 
 def published(path: Path) -> Iterator[Instance]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from .instances import Instance
+from .instances import from_integers, Instance, irreducible
 
 
 # Solvers that are given sizes on the grid of 1/10,000 rather than in whole units.
@@ -90,14 +90,12 @@ def _measure(solve: Solver, instance: Instance, pipe: Connection) -> None:
 
 def _serve(name: str, pipe: Connection) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # HiGHS prints
-    from .instances import irreducible
-
     try:
         solve = _load(name)
         # Lazy imports and first-use set-up belong to the idle process.
         small = next(irreducible(quick=True))
         weights = [weight // 300 * 3 + 3 for weight in small.weights[:16]]
-        solve(Instance("", "", [w / 1e4 for w in weights], 0.5, weights, 5000, weights))
+        solve(from_integers("", "", weights, [w + w % 2 for w in weights], 5000))
         pipe.send(None)
         while True:
             _measure(solve, pipe.recv(), pipe)

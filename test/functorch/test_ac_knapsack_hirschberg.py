@@ -3,6 +3,7 @@ import contextlib
 import itertools
 import math
 import random
+import tracemalloc
 from fractions import Fraction
 from unittest import mock
 
@@ -12,6 +13,7 @@ from ac_budget_utils import measured_peak
 from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing import (
     knapsack,
+    knapsack_bits,
     knapsack_core,
     knapsack_rows,
     knapsack_search,
@@ -52,7 +54,8 @@ def irreducible_instance(count, capacity):
     rng = random.Random(count)
     weights = [3 * w for w in rng.sample(range(1, 4 * capacity // 3 // count), count)]
     weights[0] += 1
-    return weights, weights, capacity // 3 * 3 + 2
+    values = [4096 * w + rng.randint(0, 1) for w in weights]  # not quite a subset sum
+    return weights, values, capacity // 3 * 3 + 2
 
 
 def brute_force(weights, values, capacity):
@@ -80,7 +83,9 @@ def random_thresholds(rng):
             _TABLE_BYTES=rng.choice([0, 500, 2**21]),
             _FIRST_CORES=rng.choice([((28, 1), (32, 4)), ((2, 1), (4, 4), (6, 6))]),
             _LONG_LIST=rng.choice([1, 1024]),
+            _BITS_PER_CELL=rng.choice([0, 16]),
         ),
+        mock.patch.object(knapsack_bits, "_BLOCKS", rng.choice([2, 3, 16])),
         mock.patch.multiple(
             knapsack_search,
             _longest_short_row=lambda capacity: longest,
@@ -161,12 +166,21 @@ class TestSolveKnapsack(KnapsackTestCase):
         capacity, peaks = 1_000_000, []
         for count in (100, 400):
             instance = irreducible_instance(count, capacity)
-            peaks.append(
-                measured_peak(lambda i=instance: self.assertOptimal(i, i[2] - 1))
-            )
+            peaks.append(measured_peak(lambda i=instance: solve_knapsack(*i)))
         self.assertGreater(min(peaks), capacity)  # the rows were really built
         self.assertLess(max(peaks), 24 * capacity)
         self.assertLess(peaks[1], 1.5 * peaks[0])
+
+    def test_a_subset_sum_takes_no_more_memory_than_it_reserves(self):
+        for count in (30, 400):
+            weights, _, capacity = irreducible_instance(count, 1_000_000)
+            tracemalloc.start()
+            self.addCleanup(tracemalloc.stop)
+            saved = knapsack_bits.solve_subset_sum(weights, capacity)
+            _, peak = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+            self.assertExact(sum(weights[i] for i in saved), capacity - 1)
+            self.assertLess(peak, knapsack_bits.subset_sum_bytes(weights, capacity))
 
     def test_memory_limit_is_never_passed(self):
         instance = irreducible_instance(100, 10**8)
@@ -176,6 +190,9 @@ class TestSolveKnapsack(KnapsackTestCase):
                 solve_knapsack(*instance, memory_limit=2_000_000)
 
         self.assertLess(measured_peak(solve), 2_000_000)
+        weights, _, capacity = irreducible_instance(100, 10**7)
+        with self.assertRaises(MemoryError):
+            solve_knapsack(weights, weights, capacity, memory_limit=2_000_000)
 
 
 class TestHirschberg(KnapsackTestCase):

@@ -19,6 +19,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from .knapsack_bits import solve_subset_sum, subset_sum_bytes
 from .knapsack_bounds import cardinality_bound, Item, Relaxation
 from .knapsack_reduction import Reduction, sift
 from .knapsack_rows import best_split, fits_int64, INT64_ROOM, solve_with_table, Split
@@ -29,6 +30,8 @@ from .knapsack_search import Incumbent, Move, search_short_row
 _LONG_LIST = 1024
 # A core whose decisions all fit in this many bytes needs no split.
 _TABLE_BYTES = 2**21
+# A row of bits slides about this many capacities in the time of one dense cell.
+_BITS_PER_CELL = 16
 # (size, skew) of the first cores. A skew of 1 takes the cheapest moves. Those tend to
 # weigh alike, and an exact fill needs variety, so a higher skew samples all of them.
 _FIRST_CORES = ((28, 1), (32, 4), (42, 6))
@@ -48,22 +51,41 @@ class _Core:
             if change < 0:
                 self.capacity -= weight * change
                 self.fixed_value += value * change
-        self.capacity = min(self.capacity, sum(w for w, _ in self.pieces))
+        self.weights = [weight for weight, _ in self.pieces]
+        self.capacity = min(self.capacity, sum(self.weights))
+        self.is_subset_sum = not any(relaxation.loss(index) for index, _ in moves)
         # Heavy pieces go first: they leave few states, and the bound then bites.
         order = sorted(range(len(self.pieces)), key=lambda i: -self.pieces[i][0])
         self.halves = order[: len(order) // 2], order[len(order) // 2 :]
 
-    def table_bytes(self) -> int:
-        """One byte per decision, and two rows of int64."""
-        return (len(self.pieces) + 16) * (self.capacity + 1)
+    def fits_table(self, memory_limit: int) -> bool:
+        # One byte per decision, and two rows of int64.
+        needed = (len(self.pieces) + 16) * (self.capacity + 1)
+        return needed <= min(_TABLE_BYTES, memory_limit) and fits_int64(self.pieces)
 
-    def fits_table(self) -> bool:
-        return self.table_bytes() <= _TABLE_BYTES and fits_int64(self.pieces)
+    def _sparse_work(self) -> int:
+        return 2 ** (len(self.pieces) // 2) * 2000
+
+    def fits_bits(self, memory_limit: int) -> bool:
+        return (
+            self.is_subset_sum
+            and len(self.pieces) * self.capacity < self._sparse_work() * _BITS_PER_CELL
+            and subset_sum_bytes(self.weights, self.capacity) <= memory_limit
+        )
 
     def work(self) -> int:
         """Roughly the time to slide its rows, in dense cells."""
-        count = len(self.pieces)
-        return min(2 ** (count // 2) * 2000, count * self.capacity)
+        cells = len(self.pieces) * self.capacity
+        dense_work = cells // _BITS_PER_CELL if self.is_subset_sum else cells
+        return min(self._sparse_work(), dense_work)
+
+    def solve_at_once(self, memory_limit: int) -> list[int] | None:
+        """An optimum, if there is a way to it that needs no split."""
+        if self.fits_bits(memory_limit):
+            return solve_subset_sum(self.weights, self.capacity)
+        if self.fits_table(memory_limit):
+            return solve_with_table(self.pieces, self.capacity)
+        return None
 
     def moves_made(self, chosen: Sequence[int]) -> list[Move]:
         taken = set(chosen)
@@ -101,7 +123,7 @@ def _trial_cores(best: Incumbent, capacity: int) -> Iterator[_Core]:
         if best.value >= best.bound:
             return
         everything = _Core(relaxation, moves)
-        if len(moves) > size and not everything.fits_table():
+        if len(moves) > size and not everything.fits_table(_TABLE_BYTES):
             moves.sort(key=cheapness)
             spare = len(moves) - size if skew > 1 else 0
             ranks = (i + spare * i**skew // size**skew for i in range(size))
@@ -115,12 +137,11 @@ def _trial_cores(best: Incumbent, capacity: int) -> Iterator[_Core]:
 
 
 def _widen(best: Incumbent, capacity: int, memory_limit: int) -> None:
-    """Make ``best`` optimal by solving cores with tensors."""
+    """Make ``best`` optimal by solving cores with long rows."""
     pending: tuple[_Core, Split] | None = None
     for core in _trial_cores(best, capacity):
         target = best.value + 1 - core.fixed_value
-        if core.fits_table() and core.table_bytes() <= memory_limit:
-            chosen = solve_with_table(core.pieces, core.capacity)
+        if (chosen := core.solve_at_once(memory_limit)) is not None:
             if (value := sum(core.pieces[i][1] for i in chosen)) >= target:
                 pending, best.value = None, core.fixed_value + value
                 best.take(core.moves_made(chosen))

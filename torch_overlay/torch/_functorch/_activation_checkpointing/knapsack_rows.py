@@ -191,9 +191,16 @@ class _DenseRow:
 
 
 def _slide(
-    pieces: Sequence[Piece], half: Sequence[int], outlook: _Outlook, memory_limit: int
+    pieces: Sequence[Piece],
+    half: Sequence[int],
+    outlook: _Outlook,
+    held: int,
+    memory_limit: int,
 ) -> _SparseRow | _DenseRow | None:
-    """The row of ``half``, or None if no state of it can reach the target."""
+    """The row of ``half``, or None if no state of it can reach the target.
+
+    ``held`` bytes of ``memory_limit`` are taken already.
+    """
     capacity = outlook.capacity
     dtype = _cell_type([pieces[i] for i in half])
     weight_left = sum(pieces[i][0] for i in half)
@@ -207,11 +214,11 @@ def _slide(
             if (
                 width < count * _CELLS_PER_BREAKPOINT + _SPARSE_STEP_CELLS
                 and (size + min(size, _CHUNK) * 4) * dtype.itemsize + 3 * row.nbytes()
-                <= memory_limit
+                <= memory_limit - held
             ):
                 row = _DenseRow(row, size, dtype)
             else:
-                _reserve(count * _BREAKPOINT_BYTES, memory_limit)
+                _reserve(held + count * _BREAKPOINT_BYTES, memory_limit)
         row.add(weight, value, capacity)
         weight_left -= weight
         outlook.see(index)
@@ -228,15 +235,15 @@ def _split_tensors(
     target: int,
     memory_limit: int,
 ) -> Split | None:
-    rows = []
+    rows, held = [], 0
     for half in halves:
         outlook = _Outlook(pieces, capacity, target)
-        row = _slide(pieces, half, outlook, memory_limit)
+        row = _slide(pieces, half, outlook, held, memory_limit)
         if row is None:
             return None
         rows.append(row)
         target = outlook.target
-        memory_limit -= row.nbytes()
+        held += row.nbytes()
     left, right = rows
     best = None
     for weights, values in left.chunks():
