@@ -2,13 +2,15 @@
 
 The search does not look at the limit. It builds one frontier for the graph, and a limit
 then picks from it, so a lower limit can never give a higher peak. The frontier comes
-from three sources, each plan scored by ``PeakEstimator``:
+from four sources, each plan scored by ``PeakEstimator``:
 
 1. The partitioner's default plan, which is the frontier's upper end.
 2. A ladder of peaks. At each rung the knapsack fills the room above two plans: the cut
    points of the lowest peak, and the partitioner's leanest min-cut, pared down to fit.
 3. Single changes to the plans found so far, while a fixed allowance of work lasts.
    On a small graph this runs until nothing improves; a large one gets few or none.
+4. The plan that saves every matmul and nothing else, pared down in small steps. The
+   knapsack solvers' plans are of this kind.
 """
 
 from __future__ import annotations
@@ -33,8 +35,9 @@ _CUT_PEAKS = (1, 1.02, 1.05, 1.1, 1.2, 1.4, 1.7, 2, 3, 5)
 _FILL_ROUNDS = 3
 _SHED_ROUNDS = 4
 _BISECTIONS = 5
-# A graph of n ops gets _LADDER_WORK / n rungs, and _POLISH_WORK / n single changes.
+# Divided by the number of ops, these give the rungs, the steps and the single changes.
 _LADDER_WORK = 32_000
+_PARING_WORK = 128_000
 _POLISH_WORK = 1_000_000
 
 
@@ -136,6 +139,16 @@ class PeakSearch:
             for start in filter(None, (base, pared)):
                 self._consider(self._fill(start, limit))
 
+    def _pare_matmuls(self) -> None:
+        graph = self.graph
+        matmuls = (b for op in graph.ops if op.flops for b in op.outputs)
+        everything = self.estimate(graph.savable.intersection(matmuls))
+        step = everything.peak * len(graph.ops) // _PARING_WORK + 1
+        pared: Estimate | None = everything
+        while pared is not None:
+            self._consider(pared)
+            pared = self._shed(pared, pared.peak - step)
+
     def _changes(self, plan: Plan) -> Iterator[frozenset[int]]:
         """Drop one op's results, add another's, or move a saved result one op on."""
         graph = self.graph
@@ -175,6 +188,7 @@ class PeakSearch:
             self._searched = True
             self._climb()
             self._polish()
+            self._pare_matmuls()
         return [*self._frontier, self.default]
 
     def best_under(self, limit: int) -> Plan | None:
