@@ -2,6 +2,7 @@
 """Compile a training step under some budget settings, and look at its partition."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,11 @@ from unittest import mock
 
 import torch
 from torch._functorch import config, partitioners
+from torch.utils.checkpoint import (
+    checkpoint,
+    CheckpointPolicy,
+    create_selective_checkpoint_contexts,
+)
 
 
 BACKENDS = ("aot_eager", "inductor")
@@ -106,6 +112,18 @@ def mlp(between=lambda h: h):
         return x.square().mean()
 
     return net
+
+
+def saving(op, fn):
+    """``fn`` as a checkpointed region that marks ``op`` as MUST_SAVE."""
+
+    def policy(ctx, func, *args, **kwargs):
+        if func is op:
+            return CheckpointPolicy.MUST_SAVE
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    context = functools.partial(create_selective_checkpoint_contexts, policy)
+    return lambda *args: checkpoint(fn, *args, use_reentrant=False, context_fn=context)
 
 
 def assert_same_step(got, want, tolerance=1e-4):

@@ -1,29 +1,13 @@
 # Owner(s): ["module: functorch"]
-import functools
 import unittest
 
 import torch
 import torch.distributed as dist
-from ac_budget_utils import assert_same_step, mlp, mlp_inputs, train_step
+from ac_budget_utils import assert_same_step, mlp, mlp_inputs, saving, train_step
 from torch.testing._internal.common_utils import run_tests, TestCase
-from torch.utils.checkpoint import (
-    checkpoint,
-    CheckpointPolicy,
-    create_selective_checkpoint_contexts,
-)
 
 
 aten = torch.ops.aten
-
-
-def saving(op, fn):
-    def policy(ctx, func, *args, **kwargs):
-        if func is op:
-            return CheckpointPolicy.MUST_SAVE
-        return CheckpointPolicy.PREFER_RECOMPUTE
-
-    context = functools.partial(create_selective_checkpoint_contexts, policy)
-    return lambda *args: checkpoint(fn, *args, use_reentrant=False, context_fn=context)
 
 
 class TestMustSave(TestCase):

@@ -54,6 +54,30 @@ class TestUpdatedInputs(TestCase):
         want = train_step(net, inputs, None)
         assert_same_step(train_step(net, inputs, backend, 0.0), want)
 
+    @parametrize("backend", BACKENDS)
+    def test_assignment_to_data(self, backend):
+        def net(center, x, first, *weights):
+            x = x @ first
+            loss = mlp()((x - center).tanh(), *weights)
+            center.data = center / 2 + x.detach().abs().mean(0)
+            return loss
+
+        inputs = [torch.ones(32), *mlp_inputs()]
+        want = train_step(net, inputs, None)
+        assert_same_step(train_step(net, inputs, backend, 0.0), want)
+
+    @torch._dynamo.config.patch(capture_scalar_outputs=True)
+    def test_counter_read_with_item(self):
+        def net(count, x, *weights):
+            for weight in weights:
+                count += 1
+                x = (x @ weight * count.item()).sin()
+            return x.square().mean()
+
+        inputs = [torch.tensor(0), *mlp_inputs(layers=2)]
+        want = train_step(net, inputs, None)
+        assert_same_step(train_step(net, inputs, "aot_eager", 0.0), want)
+
     def test_input_that_needs_a_gradient(self):
         def update(h, w):
             out = (h.exp() @ w).sin()

@@ -172,6 +172,14 @@ class TestPeakPlanner(TestCase):
             got = step.run(larger)
         self.assertEqual(got[1], train_step(mlp(), larger, None).grads)
 
+    def test_convolution_whose_padding_is_symbolic(self):
+        def net(x, w):
+            return F.conv2d(x.sin(), w, padding=x.size(2) - x.size(3)).square().mean()
+
+        inputs = [torch.randn(2, 4, 12, 9), torch.randn(5, 4, 3, 3, requires_grad=True)]
+        step = planned(net, inputs, dynamic=True)[0]
+        assert_same_step(step, train_step(net, inputs, None))
+
     def test_forward_that_allocates_nothing(self):
         class Reverse(torch.autograd.Function):
             forward = staticmethod(lambda ctx, x: x.view_as(x))
@@ -181,6 +189,11 @@ class TestPeakPlanner(TestCase):
             Reverse.apply, [torch.ones((), requires_grad=True)]
         )
         self.assertEqual((step.grads[0].item(), plan is search.default), (-1, True))
+
+    def test_backward_that_holds_only_views(self):
+        inputs = [torch.ones(4, 4, requires_grad=True)] * 2
+        for net in (lambda a, b: (a + b).sum(), lambda a, b: torch.cat([a, b]).sum()):
+            assert_same_step(planned(net, inputs)[0], train_step(net, inputs, None))
 
     def test_custom_op_named_like_attention(self):
         @torch.library.custom_op("ac_peak::flash_attention", mutates_args=())

@@ -10,6 +10,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch import partitioners
+from torch.fx.node import map_arg
 
 from .plan_utils import is_tensor
 
@@ -36,11 +37,24 @@ _CPU_ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 )
-# One temporary of the size of their first argument.
-_COPY_FIRST_INPUT = (
-    aten.native_batch_norm_backward,
-    aten.native_dropout,
-    aten.native_dropout_backward,
+# How many temporaries of the size of their first argument these take on the CPU.
+_TEMPORARIES = {
+    aten.binary_cross_entropy: 1,
+    aten.binary_cross_entropy_with_logits: 2,
+    aten.huber_loss: 1,
+    aten.logsumexp: 1,
+    aten.mse_loss: 2,
+    aten.native_batch_norm_backward: 1,
+    aten.native_dropout: 1,
+    aten.native_dropout_backward: 1,
+    aten.smooth_l1_loss: 2,
+    aten.soft_margin_loss: 1,
+    aten.soft_margin_loss_backward: 2,
+}
+# Their CPU kernels convert operands to the result's dtype first.
+_CONVERT_INPUTS = (
+    *(aten.add, aten.sub, aten.mul, aten.div, aten.maximum, aten.minimum),
+    *(aten.sum, aten.cumsum),
 )
 
 
@@ -68,18 +82,45 @@ def _blocked(image: torch.Tensor) -> int:
     return image.size(0) * padded * image.shape[2:].numel() * image.element_size()
 
 
+def _unfolded(
+    operands: list[torch.Tensor], options: Any, kernel: str, forward: bool
+) -> int:
+    """ATen's own convolutions copy every patch of the image into a matrix."""
+    output, image, weight = operands
+    stride, padding, _, transposed, _, groups = options
+    patches = (image if transposed else output).shape[2:].numel()
+    columns = patches * weight.shape[1:].numel() * image.element_size()
+    if weight.shape[2:].numel() == 1 and set(stride) == {1} and not any(padding):
+        columns = 0
+    if kernel in ("Slow2d", "Slow3d") or (forward and kernel == "SlowTranspose2d"):
+        columns *= image.size(0)  # the others take one sample at a time
+    # Groups are cut out, run one by one, and joined.
+    parts = (image.numel() + output.numel()) * image.element_size()
+    return columns + (parts if groups > 1 else 0)
+
+
 def _convolution(node: Node, tensors: list[Node], channels_last: bool) -> int:
-    """oneDNN reorders each operand into a blocked layout, and the result back."""
     forward = node.target is aten.convolution.default
     output, image, weight = (node, *tensors[:2]) if forward else tensors[:3]
+    args: Any = node.args
+    options: Any = map_arg(
+        args[3:9] if forward else args[4:10], lambda n: n.meta["val"].node.hint or 0
+    )
+    operands = list(map(concrete_value, (output, image, weight)))
+    with image.meta["val"].fake_mode:
+        kernel = torch._C._select_conv_backend(*operands[1:], None, *options).name
+    if kernel.startswith("Slow"):
+        copies = 0 if channels_last else _copies(tensors[: 2 if forward else 3])
+        return copies + _unfolded(operands, options, kernel, forward)
+
+    # oneDNN reorders each operand into a blocked layout, and the result back.
     weights = partitioners._size_of(weight)
     if channels_last or _is_channels_last(image) or _is_channels_last(weight):
         as_given = forward or channels_last or _is_channels_last(output)
         return weights + (0 if as_given else partitioners._size_of(output))
     copies = _copies(tensors[: 2 if forward else 3])
     inputs, outputs = _blocked(concrete_value(image)), _blocked(concrete_value(output))
-    args: Any = node.args
-    stride, _, _, transposed = args[3:7] if forward else args[4:8]
+    stride, _, _, transposed = options[:4]
     if concrete_value(image).size(1) <= 3 and (forward or not args[10][0]):
         inputs = 0  # the first layer's kernel reads a few channels as they are
     if forward:
@@ -114,12 +155,9 @@ def workspace_bytes(node: Node, inductor: bool) -> int:
     if op in (aten.mm, aten.addmm):
         # BLAS takes a matrix or its transpose, but not a broadcast one.
         return _copies([t for t in tensors[-2:] if 0 in concrete_value(t).stride()])
-    if op is aten.mse_loss:
-        return 2 * partitioners._size_of(tensors[0])
-    if on_cpu and op in _COPY_FIRST_INPUT:
-        return partitioners._size_of(tensors[0])
-    if on_cpu and op in (aten.add, aten.sub, aten.mul, aten.div) and is_tensor(node):
-        # The CPU kernels convert operands to the result's dtype first.
+    if on_cpu and op in _TEMPORARIES:
+        return _TEMPORARIES[op] * partitioners._size_of(tensors[0])
+    if on_cpu and op in _CONVERT_INPUTS and is_tensor(node):
         dtype = node.meta["val"].dtype
         others = [t for t in tensors if t.meta["val"].dtype != dtype]
         return sum(concrete_value(t).numel() for t in others) * dtype.itemsize

@@ -58,6 +58,10 @@ class PeakEstimator:
             {i: op.outputs[0] for i, op in enumerate(ops) if op.fused_in_forward},
             {i: op.outputs[0] for i, op in enumerate(ops) if op.fused_in_backward},
         )
+        outliving = graph.results | graph.tangents | graph.gradients
+        self._at_the_end = graph.gradient_copies + sum(
+            graph.sizes[b] for b in outliving
+        )
 
     def _is_from_step(self, buffer: int) -> bool:
         maker = self.graph.makers[buffer]
@@ -118,12 +122,19 @@ class PeakEstimator:
         last_use: dict[int, int] = {}
         # Bytes allocated at each place, freed after it, and held only during it.
         made, freed, extra = ([0] * len(order) for _ in range(3))
+        loops_end = len(order)
         for place in range(len(order) - 1, -1, -1):
             index = order[place]
             op, end = ops[index], place
             if index in fused and fused[index] not in kept:
                 end = last_use.get(fused[index], place)
+                stored = op.fused_if_adjacent and end > loops_end
             else:
+                stored = True
+            if not op.is_loop:
+                loops_end = place
+            if stored:
+                end = place
                 made[place], extra[place] = self._made[index], op.scratch
                 for buffer in op.outputs:
                     if buffer in given:  # a second copy, which nothing reads
@@ -164,11 +175,13 @@ class PeakEstimator:
             outliving,
             self._fused[0],
         )
-        held = extra + sum(sizes[b] for b in outliving | graph.tangents)
-        kept = graph.gradients | (saved & graph.results)
+        # A result that is saved is returned as a copy, and so may die in the backward.
+        copied = saved & graph.copied_if_saved
+        held = extra + sum(sizes[b] for b in (*outliving, *copied, *graph.tangents))
+        kept = graph.gradients | ((saved & graph.results) - copied)
         backward = self._run(order, held, saved, kept, self._fused[1])
-        peak = max(
-            held, max(forward.memory, default=0), max(backward.memory, default=0)
-        )
+        if order:
+            backward.memory[-1] = max(backward.memory[-1], self._at_the_end)
+        peak = max(held, self._at_the_end, *forward.memory, *backward.memory)
         cost = sum(ops[index].cost for index in redone)
         return Estimate(saved, redone, forward, backward, peak, cost)

@@ -77,6 +77,9 @@ def mark_fused_ops(graph: PeakGraph) -> None:
             loops.add(node)
             if is_tensor(node) and target not in _REDUCTIONS:
                 pointwise.add(node)
+        op.is_loop = node in loops
+        # Its lowering asks for a buffer, which only the fusion of kernels removes.
+        op.fused_if_adjacent = target is prims.inductor_random
         op.in_place = node in pointwise or target in _SCATTERS
         # A matmul that is only added to something moves there, as an addmm.
         if target is aten.mm and len(node.users) == 1:

@@ -7,6 +7,7 @@ of its base's buffer. Buffers and ops are numbered in graph order.
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from torch._functorch import partitioners
 from torch.utils._ordered_set import OrderedSet
 
 from .must_save import must_save_reason
-from .op_workspace import workspace_bytes
+from .op_workspace import concrete_value, workspace_bytes
 from .peak_fusion import fusion_headroom, mark_fused_ops
 from .plan_utils import compiling_with_inductor, is_tensor, trace_backward, view_source
 from .random_ops import is_random, replay_state_bytes
@@ -49,6 +50,9 @@ class Op:
     # Inductor computes the result inside its users, unless the result is saved.
     fused_in_forward: bool = False
     fused_in_backward: bool = False
+    # If so, it is stored all the same when a kernel that is no loop precedes a user.
+    fused_if_adjacent: bool = False
+    is_loop: bool = False
     # Inductor may write the result over an input that dies here.
     in_place: bool = False
 
@@ -70,6 +74,10 @@ class PeakGraph:
     savable: frozenset[int] = frozenset()
     # Inputs that have to be copied if the backward reads them, with their sizes.
     updated: dict[int, int] = field(default_factory=dict)
+    # Results that have to be copied if they are saved.
+    copied_if_saved: frozenset[int] = frozenset()
+    # What autograd takes afterwards, to give gradients the strides of their inputs.
+    gradient_copies: int = 0
     # Bytes allowed at all times for what the backend does unforeseen.
     headroom: int = 0
 
@@ -96,6 +104,13 @@ def _bytes(node: Node) -> int:
     value = node.meta.get("val")
     has_tensors = isinstance(value, (torch.Tensor, tuple, list))
     return partitioners._size_of(node) if has_tensors else 0
+
+
+def _layout(node: Node) -> list[int]:
+    if not is_tensor(node) or node.meta["val"].layout != torch.strided:
+        return []
+    value = concrete_value(node)
+    return [step for step, size in zip(value.stride(), value.shape) if size != 1]
 
 
 def _result_nodes(node: Node) -> list[Node]:
@@ -182,6 +197,15 @@ class _Builder:
                 buffers = graph.ops[-1].outputs
             graph.buffers_of[node] = tuple(buffers)
 
+    def gradient_copies(self, gradients: list[Any]) -> int:
+        """They are copied one by one, but a shared buffer dies with its last view."""
+        by_buffers: Counter[tuple[int, ...]] = Counter()
+        inputs = filter(partitioners._is_primal, self.node_info.inputs)
+        for primal, gradient in zip(inputs, gradients):
+            if gradient is not None and _layout(primal) != _layout(gradient):
+                by_buffers[self.graph.buffers_of[gradient]] += _bytes(gradient)
+        return max(by_buffers.values(), default=0)
+
     def build(self, num_fwd_outputs: int, default_plan: list[Node]) -> PeakGraph:
         graph, node_info = self.graph, self.node_info
         self.add_nodes()
@@ -190,6 +214,8 @@ class _Builder:
         )
         graph.results = graph.buffers(outputs[:num_fwd_outputs])
         graph.gradients = graph.buffers(outputs[num_fwd_outputs:])
+        graph.copied_if_saved = graph.results - graph.buffers(default_plan)
+        graph.gradient_copies = self.gradient_copies(outputs[num_fwd_outputs:])
         graph.tangents = graph.buffers(filter(partitioners._is_tangent, graph.nodes))
         pinned = graph.buffers(
             node

@@ -99,9 +99,9 @@ class PeakSearch:
         """Get under ``limit`` by giving up what is cheapest to rebuild, per byte."""
         sizes = self.graph.sizes
         for _ in range(_SHED_ROUNDS):
-            if (excess := estimate.peak - limit) <= 0:
-                break
             memory, order = estimate.backward.memory, estimate.backward.order
+            if (excess := estimate.peak - limit) <= 0 or not order:
+                break
             # Dropping what is read before the peak would only have it rebuilt by then.
             before = order[: memory.index(max(memory)) + 1]
             read = self.graph.pinned.union(*(self.graph.ops[i].inputs for i in before))

@@ -33,12 +33,19 @@ def _whole(descriptor: Any) -> Any:
     return descriptor
 
 
+def _written(node: Node) -> Any:
+    """The tensor whose contents ``node`` replaces, as ``copy_`` and ``set_`` do."""
+    target: Any = node.target
+    is_aten = getattr(target, "namespace", None) == "aten"
+    return node.args[0] if is_aten and target._schema.is_mutable else None
+
+
 def updated_inputs(
     joint_graph: Graph, node_info: partitioners.NodeInfo
 ) -> OrderedSet[Node]:
-    """The inputs that the forward writes: by ``copy_`` or in the runtime's epilogue."""
-    copies = joint_graph.find_nodes(op="call_function", target=aten.copy_.default)
-    written = [node.args[0] for node in copies if not node_info.is_required_bw(node)]
+    """The inputs that the forward writes: in the graph or in the runtime's epilogue."""
+    forward = (n for n in joint_graph.nodes if not node_info.is_required_bw(n))
+    written = list(filter(None, map(_written, forward)))
     descriptors = joint_graph.find_nodes(op="output")[0].meta.get("desc", [])
     in_epilogue = [
         descriptor.mutated_input
@@ -54,8 +61,7 @@ def updated_inputs(
 
 
 def _reads(user: Node, value: Node) -> bool:
-    is_copy = user.target is aten.copy_.default
-    return not (is_copy and user.args[0] is value and user.args[1] is not value)
+    return _written(user) is not value or value in user.args[1:]
 
 
 def _is_size(node_info: partitioners.NodeInfo, node: Node) -> bool:
@@ -97,17 +103,22 @@ def _mend(
     # Views cost nothing to rebuild, which leaves one tensor to deal with.
     saved = [*(node for node in saved_values if node not in aliases), base]
     is_size = functools.partial(_is_size, node_info)
-    runs = trace_backward(node_info, saved + saved_sym_nodes, is_size).runs
-    readers = OrderedSet(
-        user
-        for alias in aliases
-        for user in alias.users
-        if user in runs and user not in aliases and _reads(user, alias)
-    )
-    if not readers:
+
+    def readers_in(runs: OrderedSet[Node]) -> OrderedSet[Node]:
+        return OrderedSet(
+            user
+            for alias in aliases
+            for user in alias.users
+            if user in runs and user not in aliases and _reads(user, alias)
+        )
+
+    if not readers_in(trace_backward(node_info, saved + saved_sym_nodes).runs):
         return
     saved_values[:] = saved
-    save_results_of(is_size, node_info, saved_values, saved_sym_nodes)
+    # Scalars, such as those of item(), are saved for free, and that may be enough.
+    runs = save_results_of(is_size, node_info, saved_values, saved_sym_nodes).runs
+    if not (readers := readers_in(runs)):
+        return
     savable = all(
         node_info.is_required_fw(node) and not partitioners.must_recompute(node)
         for node in readers

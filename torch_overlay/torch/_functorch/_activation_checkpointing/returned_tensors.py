@@ -1,0 +1,73 @@
+"""Keep the backward from reading a result that the caller is free to overwrite.
+
+The caller may edit a result in place before the backward, unless autograd has saved
+it. A budget must not take that freedom away, and the version counter cannot be relied
+on to object: a returned view does not share the counter of a saved base.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch._functorch import partitioners
+from torch.utils._ordered_set import OrderedSet
+
+from .plan_utils import is_tensor, trace_backward, view_source
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from torch.fx import Graph, Node
+
+
+def _base(node: Node) -> Node:
+    while (source := view_source(node)) is not None:
+        node = source
+    return node
+
+
+def _bases(nodes: Iterable[Any]) -> OrderedSet[Node]:
+    """The tensors behind ``nodes`` that the graph allocates."""
+    bases = (_base(node) for node in nodes if isinstance(node, torch.fx.Node))
+    return OrderedSet(b for b in bases if is_tensor(b) and b.op == "call_function")
+
+
+def _on_copy(node: Node, copies: dict[Node, Node]) -> Node:
+    """The same view as ``node``, but of the copy of its base."""
+    if node not in copies:
+        source: Any = view_source(node)
+        moved = _on_copy(source, copies)
+        copies[node] = node.graph.node_copy(node, lambda n: moved if n is source else n)
+    return copies[node]
+
+
+def return_copies_of_saved(
+    joint_graph: Graph,
+    node_info: partitioners.NodeInfo,
+    num_fwd_outputs: int,
+    saved_values: list[Node],
+) -> None:
+    """Return a copy of each result that this plan saves and the default does not."""
+    (output,) = joint_graph.find_nodes(op="output")
+    outputs: list[Any] = torch.utils._pytree.tree_leaves(output.args)
+    results = outputs[:num_fwd_outputs]
+    shared = _bases(results) & _bases(trace_backward(node_info, saved_values).reads)
+    if shared:
+        shared -= _bases(
+            partitioners.choose_saved_values_set(joint_graph, node_info, 1)
+        )
+    if not shared:
+        return
+    with joint_graph.inserting_before(output):
+        copies = {}
+        for base in shared:
+            copies[base] = joint_graph.call_function(
+                torch.ops.aten.clone.default, (base,)
+            )
+            copies[base].meta["val"] = base.meta["val"].detach().clone()
+        for index, result in enumerate(results):
+            if isinstance(result, torch.fx.Node) and _base(result) in shared:
+                outputs[index] = _on_copy(result, copies)
+    output.args = (outputs,)
