@@ -163,7 +163,7 @@ class PeakEstimator:
         saved = frozenset(b for b in offered & read if makers[b] != INPUT)
         redone = dict.fromkeys(sorted(i for i in order if ops[i].in_forward))
 
-        # Generator states and copies of inputs are charged for the whole step.
+        # Generator states and copies of inputs are charged from the start of the step.
         extra = graph.headroom + sum(ops[index].replay_bytes for index in redone)
         extra += sum(size for buffer, size in graph.updated.items() if buffer in read)
         hoisted = self._ancestors(saved, frozenset(), {INPUT, *self._forward})
@@ -180,6 +180,10 @@ class PeakEstimator:
         held = extra + sum(sizes[b] for b in (*outliving, *copied, *graph.tangents))
         kept = graph.gradients | ((saved & graph.results) - copied)
         backward = self._run(order, held, saved, kept, self._fused[1])
+        spent = 0
+        for place, index in enumerate(order):  # a state dies with its replay
+            backward.memory[place] -= spent
+            spent += ops[index].replay_bytes
         if order:
             backward.memory[-1] = max(backward.memory[-1], self._at_the_end)
         peak = max(held, self._at_the_end, *forward.memory, *backward.memory)
