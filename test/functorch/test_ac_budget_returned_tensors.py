@@ -1,6 +1,15 @@
 # Owner(s): ["module: functorch"]
 import torch
-from ac_budget_utils import BACKENDS, mlp, mlp_inputs, record_graphs, saving
+import torch.nn.functional as F
+from ac_budget_utils import (
+    assert_same_step,
+    BACKENDS,
+    mlp,
+    mlp_inputs,
+    record_graphs,
+    saving,
+    train_step,
+)
 from torch._functorch import config
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -22,6 +31,7 @@ def step_with_edits(net, backend, budget=0.0):
     """The results, and the gradients after the caller has overwritten the results."""
     x, *weights = mlp_inputs(layers=4)
     torch._dynamo.reset()
+    torch.manual_seed(0)
     with config.patch(activation_memory_budget=budget, enable_autograd_cache=False):
         compiled = torch.compile(net, backend=backend) if backend else net
         loss, results = compiled(x, *weights)
@@ -44,6 +54,25 @@ class TestReturnedTensors(TestCase):
 
         self.assertEqual(step_with_edits(net, backend), step_with_edits(net, None))
 
+    def test_result_that_feeds_a_replayed_op(self):
+        def net(x, first, second, *weights):
+            h = (x @ first).sin().view(4, -1, 32) @ second
+            return mlp()(F.dropout(h), *weights), [h]
+
+        want = step_with_edits(net, None)
+        for budget in (0.2, 0.4, 0.6, 0.8):
+            self.assertEqual(step_with_edits(net, "aot_eager", budget), want)
+
+    def test_beside_an_updated_buffer(self):
+        def net(center, x, first, *weights):
+            loss = mlp()((x @ first - center).sin(), *weights)
+            center.add_(1)
+            return loss.exp()  # a result that the backward reads
+
+        inputs = [torch.ones(32), *mlp_inputs()]
+        want = train_step(net, inputs, None)
+        assert_same_step(train_step(net, inputs, "aot_eager", 0.99), want)
+
     def test_what_the_default_plan_saves_is_not_copied(self):
         def net(x, first, *weights):
             h = marked_mm(x, first)
@@ -54,7 +83,7 @@ class TestReturnedTensors(TestCase):
             record_graphs() as graphs,
         ):
             torch.compile(net, backend="aot_eager")(*mlp_inputs())
-        self.assertNotIn("clone", str(graphs[0]))
+        self.assertNotIn("aten.copy", str(graphs[0]))
 
 
 if __name__ == "__main__":

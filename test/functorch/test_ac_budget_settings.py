@@ -36,10 +36,15 @@ class TestBudgetSettings(TestCase):
             self.assertEqual(grad, torch.full((4, 4), 8 * math.cos(4)))
 
     def test_misspelt_estimator(self):
+        message = self.error(activation_memory_budget_runtime_estimator="FLOPS")
         self.assertExpectedInline(
-            self.error(activation_memory_budget_runtime_estimator="FLOPS"),
-            """torch._functorch.config.activation_memory_budget_runtime_estimator must be one of 'flops', 'profile', 'testing' or a custom callable, got 'FLOPS'. Did you mean 'flops'?""",  # noqa: E501
+            message.replace(" or a CustomRuntimeEstimator", ""),
+            """torch._functorch.config.activation_memory_budget_runtime_estimator must be one of 'flops', 'profile', 'testing', got 'FLOPS'. Did you mean 'flops'?""",  # noqa: E501
         )
+
+    def test_plain_function_as_the_estimator(self):
+        message = self.error(activation_memory_budget_runtime_estimator=len)
+        self.assertIn("activation_memory_budget_runtime_estimator must be", message)
 
     def test_profile_estimator_on_cpu(self):
         message = self.error(

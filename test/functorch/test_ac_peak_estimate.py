@@ -40,6 +40,11 @@ CASES = {
     "binary_cross_entropy": loss(F.binary_cross_entropy_with_logits),
     "smooth_l1": loss(F.smooth_l1_loss),
     "sum_of_a_mask": loss(lambda a, b: a.sum() / (b > 0).sum()),
+    "one_gradient_for_several_inputs": (
+        lambda x, *weights: (x @ sum(weights)).tanh().mean(),
+        [(8, 256), *[(256, 256)] * 4],
+        torch.float32,
+    ),
     "gradients_with_other_strides": (
         lambda x, a, b: (x @ torch.cat([a, b], 1)).tanh().mean(),
         [(8, 256), (256, 256), (256, 256)],

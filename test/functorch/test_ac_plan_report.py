@@ -125,6 +125,16 @@ class TestPlanReport(TestCase):
         ):
             self.step()
 
+    def test_setting_that_is_no_folder(self):
+        for value in (False, True, ""):
+            with self.assertRaisesRegex(RuntimeError, "must be a folder or None"):
+                train_step(
+                    NET,
+                    mlp_inputs(layers=1),
+                    "aot_eager",
+                    activation_memory_report_dir=value,
+                )
+
 
 if __name__ == "__main__":
     run_tests()

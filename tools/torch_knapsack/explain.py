@@ -97,6 +97,7 @@ def explain(command: Sequence[str], folder: Path, plan_only: bool) -> int:
         print(
             "\nOnly the first graph is planned. If the step has graph breaks, later "
             "graphs\nadd to its peak; torch.compile(fullgraph=True) points them out."
+            "\nA nested_compile_region is also a graph of its own, and comes first."
         )
     elif not compiled:
         print(

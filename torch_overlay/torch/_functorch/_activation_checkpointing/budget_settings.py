@@ -6,23 +6,25 @@ otherwise pass unnoticed until the day that the budget is lowered.
 
 import difflib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch._functorch import config
+from torch._functorch import config, partitioners
 
 
 _ESTIMATORS = ("flops", "profile", "testing")
 
 
-def _check_name(setting: str, valid: Sequence[str]) -> None:
+def _check_name(setting: str, valid: Sequence[str], custom: type | None) -> None:
     value = getattr(config, setting)
-    if callable(value) or value in valid:
+    if (custom is not None and isinstance(value, custom)) or value in valid:
         return
     close = difflib.get_close_matches(str(value).lower(), valid, n=1, cutoff=0.5)
     raise RuntimeError(
         f"torch._functorch.config.{setting} must be one of "
-        f"{', '.join(map(repr, sorted(valid)))} or a custom callable, got {value!r}."
+        f"{', '.join(map(repr, sorted(valid)))}"
+        f"{f' or a {custom.__name__}' if custom else ''}, got {value!r}."
         + (f" Did you mean {close[0]!r}?" if close else "")
     )
 
@@ -51,8 +53,11 @@ def check_budget_settings(
 ) -> None:
     """Raise a RuntimeError that names the first setting which cannot take effect."""
     _check_budget(memory_budget)
-    _check_name("activation_memory_budget_solver", solvers)
-    _check_name("activation_memory_budget_runtime_estimator", _ESTIMATORS)
+    # Trees without these base classes take any callable solver, and no estimator.
+    solver: Any = getattr(partitioners, "CustomKnapsackSolver", Callable)
+    estimator = getattr(partitioners, "CustomRuntimeEstimator", None)
+    _check_name("activation_memory_budget_solver", solvers, solver)
+    _check_name("activation_memory_budget_runtime_estimator", _ESTIMATORS, estimator)
     # A GPU model may have a small CPU graph too, for which no estimate is needed.
     if memory_budget == 1 and torch.accelerator.is_available():
         return

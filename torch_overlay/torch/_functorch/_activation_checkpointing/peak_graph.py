@@ -76,7 +76,7 @@ class PeakGraph:
     updated: dict[int, int] = field(default_factory=dict)
     # Results that have to be copied if they are saved.
     copied_if_saved: frozenset[int] = frozenset()
-    # What autograd takes afterwards, to give gradients the strides of their inputs.
+    # What autograd takes afterwards, to give each input a gradient with its strides.
     gradient_copies: int = 0
     # Bytes allowed at all times for what the backend does unforeseen.
     headroom: int = 0
@@ -200,11 +200,17 @@ class _Builder:
     def gradient_copies(self, gradients: list[Any]) -> int:
         """They are copied one by one, but a shared buffer dies with its last view."""
         by_buffers: Counter[tuple[int, ...]] = Counter()
+        seen: OrderedSet[Node] = OrderedSet()
+        repeats = 0  # of a gradient that several inputs get
         inputs = filter(partitioners._is_primal, self.node_info.inputs)
         for primal, gradient in zip(inputs, gradients):
-            if gradient is not None and _layout(primal) != _layout(gradient):
-                by_buffers[self.graph.buffers_of[gradient]] += _bytes(gradient)
-        return max(by_buffers.values(), default=0)
+            if gradient in seen:
+                repeats += _bytes(gradient)
+            elif gradient is not None:
+                seen.add(gradient)
+                if _layout(primal) != _layout(gradient):
+                    by_buffers[self.graph.buffers_of[gradient]] += _bytes(gradient)
+        return repeats + max(by_buffers.values(), default=0)
 
     def build(self, num_fwd_outputs: int, default_plan: list[Node]) -> PeakGraph:
         graph, node_info = self.graph, self.node_info

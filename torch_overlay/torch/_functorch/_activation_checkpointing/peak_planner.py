@@ -70,8 +70,8 @@ def choose_for_peak(
         log.warning(
             "activation_memory_peak_limit applies to each compiled graph on its own, "
             "and a second graph is being planned. If they belong to one step (graph "
-            "breaks, or blocks compiled one by one), the step's peak can pass the "
-            "limit. torch.compile(fullgraph=True) points out graph breaks."
+            "breaks, nested regions, or blocks compiled one by one), the step's peak "
+            "can pass the limit. torch.compile(fullgraph=True) points out graph breaks."
         )
     default = partitioners.choose_saved_values_set(joint_graph, node_info, 1)
     if limit is None and memory_budget == 1:
@@ -80,7 +80,7 @@ def choose_for_peak(
     search = start_search(joint_graph, node_info, num_fwd_outputs, default)
     if limit is None:
         lowest = search.frontier()[0].peak
-        limit = lowest + int(memory_budget * (search.default.peak - lowest))
+        limit = lowest + int(float(memory_budget) * (search.default.peak - lowest))
     plan = search.best_under(limit)
     if plan is None:
         raise PeakLimitError(limit, search.frontier()[0].peak)

@@ -98,7 +98,12 @@ def _write(kind: str, body: dict[str, Any]) -> None:
         metadata_fn=lambda: {"name": "activation_memory_report", "encoding": "json"},
         payload_fn=lambda: text,
     )
-    folder = os.path.expanduser(str(config.activation_memory_report_dir))
+    setting = config.activation_memory_report_dir
+    if not setting or not isinstance(setting, (str, os.PathLike)):
+        raise RuntimeError(
+            f"activation_memory_report_dir must be a folder or None, got {setting!r}"
+        )
+    folder = os.path.expanduser(setting)
     # Compile ids and process ids repeat across runs and hosts; the last part does not.
     stem = f"graph{graph.replace('/', '.')}-rank{rank}-{uuid.uuid4().hex[:8]}"
     path = os.path.join(folder, stem)

@@ -43,31 +43,45 @@ def _on_copy(node: Node, copies: dict[Node, Node]) -> Node:
     return copies[node]
 
 
+def _outputs(joint_graph: Graph) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(joint_graph.output_node().args)
+
+
+def editable_results(
+    joint_graph: Graph, node_info: partitioners.NodeInfo, num_fwd_outputs: int
+) -> OrderedSet[Node]:
+    """The tensors behind the results that a plan could save, but the default does not.
+
+    Call this before the graph is tagged or edited, which changes the default plan.
+    """
+    ops = (n for n in joint_graph.nodes if n.op != "output" and not view_source(n))
+    read = _bases(arg for op in ops for arg in op.all_input_nodes)
+    if results := _bases(_outputs(joint_graph)[:num_fwd_outputs]) & read:
+        default = partitioners.choose_saved_values_set(joint_graph, node_info, 1)
+        results -= _bases(default)
+    return results
+
+
 def return_copies_of_saved(
     joint_graph: Graph,
     node_info: partitioners.NodeInfo,
     num_fwd_outputs: int,
     saved_values: list[Node],
+    editable: OrderedSet[Node],
 ) -> None:
-    """Return a copy of each result that this plan saves and the default does not."""
-    (output,) = joint_graph.find_nodes(op="output")
-    outputs: list[Any] = torch.utils._pytree.tree_leaves(output.args)
-    results = outputs[:num_fwd_outputs]
-    shared = _bases(results) & _bases(trace_backward(node_info, saved_values).reads)
-    if shared:
-        shared -= _bases(
-            partitioners.choose_saved_values_set(joint_graph, node_info, 1)
-        )
+    """Return a copy of each ``editable`` tensor that the plan saves."""
+    shared = editable & _bases(trace_backward(node_info, saved_values).reads)
     if not shared:
         return
+    output, outputs = joint_graph.output_node(), _outputs(joint_graph)
     with joint_graph.inserting_before(output):
         copies = {}
         for base in shared:
-            copies[base] = joint_graph.call_function(
-                torch.ops.aten.clone.default, (base,)
-            )
-            copies[base].meta["val"] = base.meta["val"].detach().clone()
-        for index, result in enumerate(results):
+            # Unlike clone, copy keeps any gaps in the strides, which views rely on.
+            copy, value = torch.ops.aten.copy.default, base.meta["val"].detach()
+            copies[base] = joint_graph.call_function(copy, (base, base))
+            copies[base].meta["val"] = copy(value, value)
+        for index, result in enumerate(outputs[:num_fwd_outputs]):
             if isinstance(result, torch.fx.Node) and _base(result) in shared:
                 outputs[index] = _on_copy(result, copies)
     output.args = (outputs,)
