@@ -83,6 +83,7 @@ def random_thresholds(rng):
             _TABLE_BYTES=rng.choice([0, 500, 2**21]),
             _FIRST_CORES=rng.choice([((28, 1), (32, 4)), ((2, 1), (4, 4), (6, 6))]),
             _LONG_LIST=rng.choice([1, 1024]),
+            _MANY_PIECES=rng.choice([1, 64]),
             _BITS_PER_CELL=rng.choice([0, 16]),
         ),
         mock.patch.object(knapsack_bits, "_BLOCKS", rng.choice([2, 3, 16])),

@@ -30,6 +30,8 @@ from .knapsack_search import Incumbent, Move, search_short_row
 _LONG_LIST = 1024
 # A core whose decisions all fit in this many bytes needs no split.
 _TABLE_BYTES = 2**21
+# With this many light pieces, rows up to this wide are soon dense.
+_MANY_PIECES, _WIDEST_DENSE = 64, 2**24
 # A row of bits slides about this many capacities in the time of one dense cell.
 _BITS_PER_CELL = 16
 # (size, skew) of the first cores. A skew of 1 takes the cheapest moves. Those tend to
@@ -54,9 +56,14 @@ class _Core:
         self.weights = [weight for weight, _ in self.pieces]
         self.capacity = min(self.capacity, sum(self.weights))
         self.is_subset_sum = not any(relaxation.loss(index) for index, _ in moves)
-        # Heavy pieces go first: they leave few states, and the bound then bites.
-        order = sorted(range(len(self.pieces)), key=lambda i: -self.pieces[i][0])
-        self.halves = order[: len(order) // 2], order[len(order) // 2 :]
+        order = sorted(range(len(moves)), key=lambda i: -self.weights[i])
+        none_fixed = len(moves) >= max(len(relaxation.items), _MANY_PIECES)
+        if none_fixed and 8 * self.weights[order[0]] < self.capacity <= _WIDEST_DENSE:
+            # Bounds will not help, and light pieces keep both rows narrow for longest.
+            self.halves = order[::-2], order[-2::-2]
+        else:
+            # Heavy pieces go first: they leave few states, and the bound then bites.
+            self.halves = order[: len(order) // 2], order[len(order) // 2 :]
 
     def fits_table(self, memory_limit: int) -> bool:
         # One byte per decision, and two rows of int64.
