@@ -37,8 +37,12 @@ class TestBudgetSettings(TestCase):
 
     def test_misspelt_estimator(self):
         message = self.error(activation_memory_budget_runtime_estimator="FLOPS")
+        custom = " or a CustomRuntimeEstimator"
+        self.assertEqual(
+            custom in message, hasattr(partitioners, "CustomRuntimeEstimator")
+        )
         self.assertExpectedInline(
-            message.replace(" or a CustomRuntimeEstimator", ""),
+            message.replace(custom, ""),
             """torch._functorch.config.activation_memory_budget_runtime_estimator must be one of 'flops', 'profile', 'testing', got 'FLOPS'. Did you mean 'flops'?""",  # noqa: E501
         )
 

@@ -164,10 +164,15 @@ class TestSolveKnapsack(KnapsackTestCase):
         self.assertOptimal((weights, weights, 380_000_000), 380_000_000)
 
     def test_memory_does_not_grow_with_the_number_of_items(self):
+        def solve(weights, values, capacity):
+            # A unit of weight is worth more than all the noise in the values.
+            saved = solve_knapsack(weights, values, capacity)
+            self.assertExact(sum(weights[i] for i in saved), capacity - 1)
+
         capacity, peaks = 1_000_000, []
         for count in (100, 400):
             instance = irreducible_instance(count, capacity)
-            peaks.append(measured_peak(lambda i=instance: solve_knapsack(*i)))
+            peaks.append(measured_peak(lambda i=instance: solve(*i)))
         self.assertGreater(min(peaks), capacity)  # the rows were really built
         self.assertLess(max(peaks), 24 * capacity)
         self.assertLess(peaks[1], 1.5 * peaks[0])

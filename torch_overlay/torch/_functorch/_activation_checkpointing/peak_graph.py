@@ -18,7 +18,13 @@ from torch.utils._ordered_set import OrderedSet
 from .must_save import must_save_reason
 from .op_workspace import concrete_value, workspace_bytes
 from .peak_fusion import fusion_headroom, mark_fused_ops
-from .plan_utils import compiling_with_inductor, is_tensor, trace_backward, view_source
+from .plan_utils import (
+    compiling_with_inductor,
+    flat_outputs,
+    is_tensor,
+    trace_backward,
+    view_source,
+)
 from .random_ops import is_random, replay_state_bytes
 from .recompute_cost import op_cost, op_flops
 from .updated_inputs import updated_inputs
@@ -215,9 +221,7 @@ class _Builder:
     def build(self, num_fwd_outputs: int, default_plan: list[Node]) -> PeakGraph:
         graph, node_info = self.graph, self.node_info
         self.add_nodes()
-        outputs = torch.utils._pytree.tree_leaves(
-            self.joint_graph.find_nodes(op="output")[0].args
-        )
+        outputs = flat_outputs(self.joint_graph)
         graph.results = graph.buffers(outputs[:num_fwd_outputs])
         graph.gradients = graph.buffers(outputs[num_fwd_outputs:])
         graph.copied_if_saved = graph.results - graph.buffers(default_plan)

@@ -57,6 +57,11 @@ def view_source(node: Node) -> Node | None:
     return None
 
 
+def flat_outputs(joint_graph: Graph) -> list[Any]:
+    """The forward's results, and then the gradients."""
+    return torch.utils._pytree.tree_leaves(joint_graph.output_node().args)
+
+
 def subgraphs(node: Node) -> list[Graph]:
     """The bodies of a higher-order op."""
     names = [str(arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"]

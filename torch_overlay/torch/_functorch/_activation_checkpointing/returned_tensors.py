@@ -13,7 +13,7 @@ import torch
 from torch._functorch import partitioners
 from torch.utils._ordered_set import OrderedSet
 
-from .plan_utils import is_tensor, trace_backward, view_source
+from .plan_utils import flat_outputs, is_tensor, trace_backward, view_source
 
 
 if TYPE_CHECKING:
@@ -43,10 +43,6 @@ def _on_copy(node: Node, copies: dict[Node, Node]) -> Node:
     return copies[node]
 
 
-def _outputs(joint_graph: Graph) -> list[Any]:
-    return torch.utils._pytree.tree_leaves(joint_graph.output_node().args)
-
-
 def editable_results(
     joint_graph: Graph, node_info: partitioners.NodeInfo, num_fwd_outputs: int
 ) -> OrderedSet[Node]:
@@ -56,7 +52,7 @@ def editable_results(
     """
     ops = (n for n in joint_graph.nodes if n.op != "output" and not view_source(n))
     read = _bases(arg for op in ops for arg in op.all_input_nodes)
-    if results := _bases(_outputs(joint_graph)[:num_fwd_outputs]) & read:
+    if results := _bases(flat_outputs(joint_graph)[:num_fwd_outputs]) & read:
         default = partitioners.choose_saved_values_set(joint_graph, node_info, 1)
         results -= _bases(default)
     return results
@@ -73,7 +69,7 @@ def return_copies_of_saved(
     shared = editable & _bases(trace_backward(node_info, saved_values).reads)
     if not shared:
         return
-    output, outputs = joint_graph.output_node(), _outputs(joint_graph)
+    output, outputs = joint_graph.output_node(), flat_outputs(joint_graph)
     with joint_graph.inserting_before(output):
         copies = {}
         for base in shared:
