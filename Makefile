@@ -6,14 +6,15 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-releases lint patches bench bench-peak clean
 
-demo: $(VENV)/.has-test
+demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
 
-test: $(VENV)/.has-test
+test: patches $(VENV)/.has-test
 	$(BIN)/python -m pytest $(ARGS)
 
-test-releases: $(VENV)/.has-test
+test-releases: patches $(VENV)/.has-test
 	$(BIN)/python tools/check_releases.py $(RELEASES)
+	$(BIN)/python tools/check_patches.py
 	$(MAKE) test TORCH=$(firstword $(RELEASES))
 	$(MAKE) test TORCH=$(lastword $(RELEASES))
 
@@ -26,10 +27,10 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 patches:
 	PYTHONPATH=tools $(PYTHON) tools/make_patches.py
 
-bench: $(VENV)/.has-bench
+bench: patches $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.solvers $(ARGS)
 
-bench-peak: $(VENV)/.has-bench $(VENV)/.has-models
+bench-peak: patches $(VENV)/.has-bench $(VENV)/.has-models
 	$(BIN)/python -m benchmarks.peak $(ARGS)
 
 clean:

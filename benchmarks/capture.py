@@ -17,8 +17,9 @@ torch_knapsack.activate()
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from torch._functorch import config, partitioners  # noqa: E402
-from torch._functorch._activation_checkpointing import plan_report  # noqa: E402
+from torch._functorch._activation_checkpointing.report.graph_report import (  # noqa: E402
+    knapsack_fields,
+)
 
 from . import models  # noqa: E402
 from .fake_compile import at_the_partitioner  # noqa: E402
@@ -42,19 +43,15 @@ MODELS: dict[str, tuple[str, Callable[[], models.Workload]]] = {
 def capture(name: str, folder: Path) -> None:
     description, build = MODELS[name]
 
-    def visit(joint_graph: Any, node_info: Any) -> None:
-        with (
-            config.patch(activation_memory_report_dir=str(folder)),
-            plan_report.recorded_knapsacks() as found,
-        ):
-            partitioners.choose_saved_values_set(joint_graph, node_info, 0.05)
+    def visit(joint: Any) -> None:
+        fields = knapsack_fields(joint.plan_at(0.05).knapsack)
         origin = (
             f"{description}, float32, transformers {transformers.__version__} with "
             f"fake CPU tensors, backend inductor, torch {torch.__version__}, flops "
             "estimator."
         )
-        del found[0]["max_memory"]
-        instance = {"name": name, "origin": origin, **found[0]}
+        del fields["max_memory"]
+        instance = {**fields, "name": name, "origin": origin}
         (folder / f"{name}.json").write_text(json.dumps(instance) + "\n")
         kinds = len(set(zip(instance["bytes"], instance["runtime"])))
         print(f"{name}: {len(instance['bytes'])} items of {kinds} kinds")

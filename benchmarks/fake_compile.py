@@ -6,7 +6,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._functorch import config, partitioners
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.planner import Planner
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from .models import Workload
@@ -17,14 +18,12 @@ class _Stop(BaseException):
 
 
 def at_the_partitioner(
-    build: Callable[[], Workload], visit: Callable[[Any, Any], None]
+    build: Callable[[], Workload], visit: Callable[[Any], None]
 ) -> None:
-    """Call ``visit(joint_graph, node_info)`` on the graph that Inductor would get."""
-    choose = partitioners.choose_saved_values_set
+    """Call ``visit`` on the ``JointGraph`` that Inductor would partition."""
 
-    def intercept(joint_graph: Any, node_info: Any, memory_budget: float) -> None:
-        with mock.patch.object(partitioners, "choose_saved_values_set", choose):
-            visit(joint_graph, node_info)
+    def intercept(self: Any) -> None:
+        visit(self.joint)
         raise _Stop
 
     torch._dynamo.reset()
@@ -33,7 +32,7 @@ def at_the_partitioner(
     model.train()
     with (
         config.patch(enable_autograd_cache=False),
-        mock.patch.object(partitioners, "choose_saved_values_set", intercept),
+        mock.patch.object(Planner, "choose", intercept),
         contextlib.suppress(_Stop),
     ):
         torch.compile(lambda: model(**batch).loss, fullgraph=True)()

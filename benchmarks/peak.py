@@ -17,8 +17,8 @@ torch_knapsack.activate()
 
 import torch  # noqa: E402
 from torch._functorch import config, partitioners  # noqa: E402
-from torch._functorch._activation_checkpointing.peak_search import PeakSearch  # noqa: E402
-from torch._functorch._activation_checkpointing.recompute_cost import op_flops  # noqa: E402
+from torch._functorch._activation_checkpointing.backends.costs import op_flops  # noqa: E402
+from torch._functorch._activation_checkpointing.search.frontier import PeakSearch  # noqa: E402
 from torch.utils.checkpoint import create_selective_checkpoint_contexts  # noqa: E402
 
 from torch_knapsack.measure import peak_bytes  # noqa: E402

@@ -1,6 +1,7 @@
 """Time the partitioner's stages on Llama 3 8B layers, on fake tensors."""
 
 import argparse
+import dataclasses
 import functools
 import time
 from collections import Counter
@@ -35,16 +36,17 @@ def measure(layers: int) -> list[str]:
 
         return wrapper
 
-    def visit(joint_graph: Any, node_info: Any) -> None:
+    def visit(joint: Any) -> None:
         stages = {
             name: timed(name, getattr(partitioners, name))
             for name in ("solve_min_cut", "dp_knapsack")
         }
         with mock.patch.multiple(partitioners, **stages):
-            stock = timed("stock", partitioners.choose_saved_values_set)
-            stock(joint_graph, node_info, BUDGET)
-        # The graph has one forward output, the loss.
-        timed("peak", peak_planner.choose_for_peak)(joint_graph, node_info, 1, BUDGET)
+            timed("stock", joint.copy().plan_at)(BUDGET)
+        joint.settings = dataclasses.replace(
+            joint.settings, budget=BUDGET, solver="peak"
+        )
+        timed("peak", peak_planner.PeakPlanner(joint).choose)()
 
     at_the_partitioner(
         functools.partial(models.llama, layers, 4096, 14336, 32, 8, 128256, 1, 8192),

@@ -10,6 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from overlay_stages import unified_hunks, without
 from torch_knapsack.series import SERIES
 
 
@@ -48,13 +49,43 @@ def read_sources(root: Path = ROOT) -> list[Source]:
     return sources
 
 
-def _new_file(root: Path, path: str) -> str:
-    file = root / "torch_overlay" / path if path.startswith("torch/") else root / path
-    lines = file.read_text(encoding="utf-8").splitlines(keepends=True)
-    return (
-        f"diff --git a/{path} b/{path}\nnew file mode 100644\n--- /dev/null\n"
-        f"+++ b/{path}\n@@ -0,0 +1,{len(lines)} @@\n"
-    ) + "".join("+" + line for line in lines)
+def needs(sources: list[Source], name: str) -> set[str]:
+    """A patch, and all that it requires."""
+    (source,) = (source for source in sources if source.name == name)
+    return {name}.union(
+        *(needs(sources, n) for n in source.headers.get("Requires", []))
+    )
+
+
+def _overlay_diffs(root: Path, sources: list[Source]) -> dict[str, str]:
+    """By patch, the diffs of the files that it adds or extends."""
+    diffs = dict.fromkeys((source.name for source in sources), "")
+    staged: dict[str, list[str]] = {}
+
+    def lines_of(path: str) -> list[str]:
+        folder = root / "torch_overlay" if path.startswith("torch/") else root
+        text = (folder / path).read_text(encoding="utf-8")
+        return staged.get(path, text.splitlines(keepends=True))
+
+    # Backwards, since the overlay holds the final text.
+    for source in reversed(sources):
+        for path, pattern in (
+            e.split(" ", 1) for e in source.headers.get("Extends", [])
+        ):
+            after = lines_of(path)
+            staged[path] = without(after, pattern)
+            if staged[path] == after:
+                sys.exit(f"{source.name}: no line of {path} matches {pattern!r}")
+            diffs[source.name] += (
+                f"diff --git a/{path} b/{path}\n--- a/{path}\n+++ b/{path}\n"
+            ) + "".join(unified_hunks(staged[path], after))
+        for path in source.headers.get("Adds", []):
+            lines = lines_of(path)
+            diffs[source.name] += (
+                f"diff --git a/{path} b/{path}\nnew file mode 100644\n--- /dev/null\n"
+                f"+++ b/{path}\n@@ -0,0 +1,{len(lines)} @@\n"
+            ) + "".join("+" + line for line in lines)
+    return diffs
 
 
 def _edits(source: Source, series: str) -> str:
@@ -88,7 +119,7 @@ def generate(root: Path = ROOT) -> dict[Path, str]:
         for file in base.glob(pattern):
             if file.relative_to(base).as_posix() not in added:
                 sys.exit(f"{file} is in no patch; add it to one in patches/src")
-    patches = {}
+    patches, overlay = {}, _overlay_diffs(root, sources)
     for series in SERIES:
         members = [source for source in sources if source.belongs_to(series)]
         for number, source in enumerate(members, 1):
@@ -99,7 +130,7 @@ def generate(root: Path = ROOT) -> dict[Path, str]:
                 f"{ENVELOPE}Subject: {subject}\n\n"
                 + f"{source.message}\n\n{DISCLOSURE}\n---\n"
                 + _edits(source, series)
-                + "".join(_new_file(root, p) for p in source.headers.get("Adds", []))
+                + overlay[source.name]
             )
     return patches
 

@@ -10,7 +10,7 @@ import random
 import torch
 import torch.nn.functional as F
 from ac_budget_utils import assert_same_step, mlp_inputs, train_step
-from torch._functorch import partitioners
+from torch._functorch._activation_checkpointing.settings import SOLVERS
 from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.utils.checkpoint import checkpoint
 
@@ -95,9 +95,7 @@ class TestGradientsUnderBudgets(TestCase):
         inputs = [torch.linspace(0.5, 1.5, WIDTH), torch.linspace(-1, 1, WIDTH)]
         inputs += mlp_inputs(batch=rng.choice([24, 200]), width=WIDTH)
         solvers = [
-            name
-            for name in partitioners._BUDGET_SOLVERS
-            if name not in ("ilp", "dynamic_memory_budget_dp")
+            name for name in SOLVERS if name not in ("ilp", "dynamic_memory_budget_dp")
         ]
         settings = [(1.0, "dp"), (0.0, rng.choice(solvers))]
         settings += [(rng.uniform(0, 0.9), s) for s in rng.sample(solvers, trials)]

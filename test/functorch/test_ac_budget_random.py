@@ -2,7 +2,7 @@
 import torch
 import torch.nn.functional as F
 from ac_budget_utils import assert_same_step, BACKENDS, mlp, mlp_inputs, train_step
-from torch._functorch._activation_checkpointing.random_ops import (
+from torch._functorch._activation_checkpointing.constraints.random_ops import (
     is_random,
     replay_state_bytes,
 )
@@ -124,9 +124,9 @@ class TestRandomOps(TestCase):
         # A replay restores the default generator, and this op draws from another.
         node = graph.call_function(aten.bernoulli.p, (q, 0.5))
         node.meta["val"] = torch.empty(10_000)
-        self.assertEqual(replay_state_bytes(node), torch.get_rng_state().numel())
+        self.assertEqual(replay_state_bytes(node, False), torch.get_rng_state().numel())
         node.kwargs = {"generator": graph.placeholder("generator")}
-        self.assertIsNone(replay_state_bytes(node))
+        self.assertIsNone(replay_state_bytes(node, False))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 import math
 
 import torch
+from ac_budget_utils import assert_same_step, mlp, mlp_inputs, train_step
 from torch._functorch import config, partitioners
+from torch._functorch._activation_checkpointing.settings import SOLVERS
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -27,13 +29,16 @@ class TestBudgetSettings(TestCase):
             )
             self.assertIn("config.activation_memory_budget_solver must be", message)
             self.assertIn("got 'gredy'. Did you mean 'greedy'?", message)
-            for name in partitioners._BUDGET_SOLVERS:
+            for name in SOLVERS:
                 self.assertIn(repr(name), message)
 
-    def test_every_listed_solver_is_accepted(self):
-        for name in partitioners._BUDGET_SOLVERS:
-            grad = self.compile(activation_memory_budget_solver=name)
-            self.assertEqual(grad, torch.full((4, 4), 8 * math.cos(4)))
+    def test_every_listed_solver_runs(self):
+        net, inputs = mlp(), mlp_inputs(layers=6)
+        want = train_step(net, inputs, "aot_eager")
+        for name in SOLVERS:
+            got = train_step(net, inputs, "aot_eager", 0.5, name)
+            assert_same_step(got, want)
+            self.assertTrue(0 < got.extra_bytes() < want.extra_bytes(), name)
 
     def test_misspelt_estimator(self):
         message = self.error(activation_memory_budget_runtime_estimator="FLOPS")

@@ -4,7 +4,9 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from ac_budget_utils import assert_same_step, BACKENDS, mlp, mlp_inputs, train_step
-from torch._functorch._activation_checkpointing import updated_inputs
+from torch._functorch._activation_checkpointing.constraints.updated_inputs import (
+    UpdatedInputs,
+)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -123,7 +125,7 @@ class TestUpdatedInputs(TestCase):
             return mlp(F.dropout)(x, *weights)
 
         def stock_step(net, inputs):
-            with mock.patch.object(updated_inputs, "save_before_inputs_are_updated"):
+            with mock.patch.object(UpdatedInputs, "repair"):
                 return train_step(net, inputs, "aot_eager_decomp_partition")
 
         for net, buffers in (

@@ -8,8 +8,7 @@ from torch.testing._internal.common_utils import run_tests, TestCase
 
 
 def exact(sizes, runtimes, budget, whole):
-    memory = [(size / 1e9) / (whole / 1e9) for size in sizes]
-    return knapsack_exact.exact_knapsack(sizes, memory, runtimes, budget)
+    return knapsack_exact.exact_knapsack(sizes, runtimes, budget, whole)
 
 
 class TestExactSolver(TestCase):

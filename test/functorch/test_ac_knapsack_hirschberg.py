@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from ac_budget_utils import measured_peak
 from torch._functorch import config, partitioners
-from torch._functorch._activation_checkpointing import (
-    knapsack,
-    knapsack_bits,
-    knapsack_core,
-    knapsack_rows,
-    knapsack_search,
-)
+from torch._functorch._activation_checkpointing import knapsack
 from torch._functorch._activation_checkpointing.knapsack import (
     dp_knapsack,
     dp_knapsack_sliding_hirschberg as hirschberg,
     solve_knapsack,
+)
+from torch._functorch._activation_checkpointing.knapsack_internals import (
+    bits,
+    core,
+    rows,
+    short_row,
 )
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_utils import run_tests, TestCase
@@ -79,24 +79,22 @@ def random_thresholds(rng):
     longest = rng.choice([0, 2, 8, 400])
     with (
         mock.patch.multiple(
-            knapsack_core,
+            core,
             _TABLE_BYTES=rng.choice([0, 500, 2**21]),
             _FIRST_CORES=rng.choice([((28, 1), (32, 4)), ((2, 1), (4, 4), (6, 6))]),
             _LONG_LIST=rng.choice([1, 1024]),
             _MANY_PIECES=rng.choice([1, 64]),
             _BITS_PER_CELL=rng.choice([0, 16]),
         ),
-        mock.patch.object(knapsack_bits, "_BLOCKS", rng.choice([2, 3, 16])),
+        mock.patch.object(bits, "_BLOCKS", rng.choice([2, 3, 16])),
         mock.patch.multiple(
-            knapsack_search,
+            short_row,
             _longest_short_row=lambda capacity: longest,
             _MANY_COPIES=rng.choice([0, 16]),
         ),
-        mock.patch.object(
-            knapsack_core._Core, "work", lambda core: 99 ** len(core.pieces)
-        ),
+        mock.patch.object(core._Core, "work", lambda core: 99 ** len(core.pieces)),
         mock.patch.multiple(
-            knapsack_rows,
+            rows,
             _SPARSE_STEP_CELLS=rng.choice([0, 2**16]),
             _CELLS_PER_BREAKPOINT=rng.choice([0, 3, 48]),
             _CHUNK=rng.choice([17, 2**16]),
@@ -155,7 +153,7 @@ class TestSolveKnapsack(KnapsackTestCase):
         rng = random.Random(3)
         weights = [rng.randrange(2**70) for _ in range(14)]
         instance = weights, weights, sum(weights) // 2
-        with mock.patch.object(knapsack_search, "_longest_short_row", return_value=0):
+        with mock.patch.object(short_row, "_longest_short_row", return_value=0):
             self.assertOptimal(instance, brute_force(*instance))
 
     def test_wide_capacity_is_filled_exactly(self):
@@ -182,11 +180,11 @@ class TestSolveKnapsack(KnapsackTestCase):
             weights, _, capacity = irreducible_instance(count, 1_000_000)
             tracemalloc.start()
             self.addCleanup(tracemalloc.stop)
-            saved = knapsack_bits.solve_subset_sum(weights, capacity)
+            saved = bits.solve_subset_sum(weights, capacity)
             _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()
             self.assertExact(sum(weights[i] for i in saved), capacity - 1)
-            self.assertLess(peak, knapsack_bits.subset_sum_bytes(weights, capacity))
+            self.assertLess(peak, bits.subset_sum_bytes(weights, capacity))
 
     def test_memory_limit_is_never_passed(self):
         instance = irreducible_instance(100, 10**8)

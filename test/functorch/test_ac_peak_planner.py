@@ -15,7 +15,7 @@ from ac_budget_utils import (
 )
 from torch._functorch import partitioners
 from torch._functorch._activation_checkpointing import peak_planner
-from torch._functorch._activation_checkpointing.recompute_cost import op_flops
+from torch._functorch._activation_checkpointing.backends import inductor_order
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -217,13 +217,18 @@ class TestPeakPlanner(TestCase):
         gelu, mm = redone_when_costly("gelu"), redone_when_costly("mm")
         self.assertTrue(gelu[0] < mm[0] and gelu[1] > mm[1], (gelu, mm))
 
-    def test_attention_is_priced_on_the_cpu(self):
-        (node, *_) = [
-            n
-            for n in train_step(attention, INPUTS, "aot_eager").forward.nodes
-            if "attention" in str(n.target)
-        ]
-        self.assertEqual(op_flops(node), 2 * 2 * 4 * 256 * 256 * 32)
+    def test_inductor_keeps_the_planned_order(self):
+        def net(x, *weights):
+            table = x.cos()  # two layers' kernels that read it would be fused
+            for weight in weights:
+                x = x + (((x @ weight) * table).sin() @ weight) * table
+            return x.square().mean()
+
+        inputs = mlp_inputs(layers=6, batch=2048)
+        kept = measured_peak(planned(net, inputs, backend="inductor")[0].run)
+        with mock.patch.object(inductor_order, "keeping_planned_order", lambda f: f):
+            free = measured_peak(planned(net, inputs, backend="inductor")[0].run)
+        self.assertLess(kept, free)
 
     def test_warns_once_about_a_second_graph(self):
         with (

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from ac_budget_utils import assert_same_step, measured_peak, mlp, mlp_inputs, train_step
 from torch._functorch import config
-from torch._functorch._activation_checkpointing import plan_report
 from torch._functorch._activation_checkpointing.knapsack import dp_knapsack
+from torch._functorch._activation_checkpointing.report import files, graph_report
 from torch._inductor.utils import fresh_cache
 from torch.testing._internal.common_utils import run_tests, TestCase
 
@@ -95,7 +95,7 @@ class TestPlanReport(TestCase):
         self.assertIn(report["limits"][0]["limit"], report["error"])
 
     def test_goes_to_the_structured_trace(self):
-        with mock.patch.object(plan_report, "trace_structured") as trace:
+        with mock.patch.object(files, "trace_structured") as trace:
             report = self.step()[1]
         self.assertEqual(json.loads(trace.call_args.kwargs["payload_fn"]()), report)
 
@@ -111,12 +111,22 @@ class TestPlanReport(TestCase):
         self.assertEqual([r["kind"] for r in self.take_reports()], ["training"] * 2)
 
     def test_nothing_runs_when_reporting_is_off(self):
-        with (
-            mock.patch.object(plan_report, "choose_and_report") as report,
-            mock.patch.object(plan_report, "record_knapsack") as record,
-        ):
+        with mock.patch.object(graph_report, "PlanSummary") as summary:
             train_step(NET, INPUTS, "aot_eager", 0.2)
-        self.assertEqual((report.call_count, record.call_count), (0, 0))
+        summary.assert_not_called()
+
+    def test_shows_the_plan_after_its_repairs(self):
+        def net(state, x, w):
+            loss = ((x * state).sin() @ w).sum()
+            state.add_(1)
+            return loss
+
+        inputs = [torch.ones(32).expand(1024, 32).clone(), *INPUTS[:2]]
+        step, report = self.step(0.0, net=net, inputs=inputs)
+        saved = [t for t in report["tensors"] if t["fate"] == "saved"]
+        self.assertEqual([t["required"] for t in saved], ["updated input"])
+        self.assertEqual(report["plan"]["saved_bytes"], 2**17)
+        self.assertIn(saved[0]["name"], [node.name for node in step.saved()])
 
     def test_folder_that_cannot_be_written(self):
         self.folder.touch()

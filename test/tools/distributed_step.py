@@ -70,7 +70,29 @@ def check(wrapper, solver, budget):
     assert plans[0] == plans[1]
 
 
+def check_sync():
+    """Ranks with other batch sizes choose other plans, unless they exchange them."""
+    model, agree = Net(), {}
+    model.group = dist.group.WORLD.group_name
+    batch = torch.randn(2048 if dist.get_rank() else 256, 32)
+    for sync in (False, True):
+        torch._dynamo.reset()
+        with (
+            config.patch(
+                activation_memory_peak_limit="2.2MiB", _sync_decision_cross_ranks=sync
+            ),
+            record_graphs() as graphs,
+        ):
+            torch.compile(model, backend="aot_eager")(batch).backward()
+        plans = [None, None]
+        saved = [node.name for node in graphs[1].find_nodes(op="placeholder")]
+        dist.all_gather_object(plans, saved)
+        agree[sync] = plans[0] == plans[1]
+    assert agree == {False: False, True: True}, agree
+
+
 dist.init_process_group("gloo")
+check_sync()
 for wrapper in ("ddp", "fsdp2"):
     for setting in sys.argv[1:]:
         solver, budget = setting.split("=")

@@ -14,7 +14,7 @@ from torch_knapsack.record import RECORD_PATH
 
 
 PARTITIONERS = "torch/_functorch/partitioners.py"
-CORE = "torch/_functorch/_activation_checkpointing/knapsack_core.py"
+CORE = "torch/_functorch/_activation_checkpointing/knapsack_internals/core.py"
 OVERLAY = Path(__file__).parents[2] / "torch_overlay"
 
 
@@ -142,9 +142,9 @@ def test_revert_does_not_discard_later_edits(tree, do):
 
 
 def test_read_only_install(tree, do):
-    (tree / CORE).parent.chmod(0o555)
+    (tree / CORE).parents[1].chmod(0o555)
     message = refused(do, tree, "apply")
-    (tree / CORE).parent.chmod(0o755)
+    (tree / CORE).parents[1].chmod(0o755)
     assert "read-only" in message and "torch-knapsack run" in message
 
 

@@ -27,7 +27,15 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _remove_if_empty(folder: Path) -> None:
+    """A package that the series added goes with its last module."""
+    for empty in (folder / "__pycache__", folder):
+        with contextlib.suppress(OSError):
+            empty.rmdir()
+
+
 def _stage(file: Path, temporary: Path, data: bytes | None) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
     # Root could write regardless, but a folder with no write bit is meant to be left.
     if not file.parent.stat().st_mode & 0o222:
         raise PermissionError(0, "it is read-only", str(file.parent))
@@ -74,3 +82,5 @@ def write_all(root: Path, steps: Sequence[tuple[str, bytes | None]]) -> None:
             for leftover in folder.glob("*.knapsack-tmp"):
                 with contextlib.suppress(OSError):
                     leftover.unlink()
+            if folder.is_relative_to(root / "torch"):
+                _remove_if_empty(folder)

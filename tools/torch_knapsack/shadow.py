@@ -26,7 +26,24 @@ def _cache_folder() -> Path:
     return Path(base, "torch-knapsack").absolute()
 
 
-def _build(view: Path, links: list[Path], sources: dict[str, bytes]) -> None:
+def _contents(
+    target: Target, patched: dict[str, bytes]
+) -> tuple[list[Path], dict[str, bytes]]:
+    """The entries of torch that a view links to, and the files that it holds itself."""
+    torch = target.root / "torch"
+    left_out = ("_functorch", "__pycache__", Path(RECORD_PATH).name)
+    links = sorted(entry for entry in torch.iterdir() if entry.name not in left_out)
+    sources = {
+        file.relative_to(target.root).as_posix(): file.read_bytes()
+        for file in sorted((torch / "_functorch").rglob("*"))
+        if file.is_file() and "__pycache__" not in file.parts
+    }
+    return links, {**sources, **patched}
+
+
+def build_view(view: Path, target: Target, patched: dict[str, bytes]) -> None:
+    """Make ``view`` hold ``target``'s torch with the ``patched`` files."""
+    links, sources = _contents(target, patched)
     view.parent.mkdir(parents=True, exist_ok=True)
     # Ranks that start together each build their own, and the first rename wins.
     with tempfile.TemporaryDirectory(dir=view.parent, prefix="building-") as scratch:
@@ -48,15 +65,8 @@ def patched_view(target: Target) -> Path | None:
     patched = patched_sources(target)[1]
     if is_current(target, patched):
         return None
-    torch = target.root / "torch"
-    left_out = ("_functorch", "__pycache__", Path(RECORD_PATH).name)
-    links = sorted(entry for entry in torch.iterdir() if entry.name not in left_out)
-    sources = {
-        file.relative_to(target.root).as_posix(): file.read_bytes()
-        for file in sorted((torch / "_functorch").rglob("*"))
-        if file.is_file() and "__pycache__" not in file.parts
-    }
-    sources.update((p, data) for p, data in patched.items() if p.startswith("torch/"))
+    patched = {p: data for p, data in patched.items() if p.startswith("torch/")}
+    links, sources = _contents(target, patched)
     key = hashlib.sha256(repr((links, list(sources))).encode())
     for data in sources.values():
         key.update(data)
@@ -66,7 +76,7 @@ def patched_view(target: Target) -> Path | None:
         if view.is_dir() and not all((view / path).exists() for path in sources):
             shutil.rmtree(view, ignore_errors=True)
         if not view.is_dir():
-            _build(view, links, sources)
+            build_view(view, target, patched)
     except OSError as error:
         raise KnapsackError(
             f"cannot build the patched view of torch in {view.parent}: {error}. Set "

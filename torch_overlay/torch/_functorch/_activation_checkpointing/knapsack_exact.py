@@ -2,7 +2,6 @@
 
 import logging
 import math
-from fractions import Fraction
 
 from .knapsack_hirschberg import as_solver_result, solve_knapsack
 
@@ -11,6 +10,7 @@ log = logging.getLogger(__name__)
 
 # Lower than a direct call's limit: a compile shares the host with the model.
 COMPILE_MEMORY_LIMIT = 2**28
+# Two rows of this many cells take 4 MiB, and round a size up by 0.0004% of the budget.
 _FALLBACK_CELLS = 2**18
 
 
@@ -31,18 +31,10 @@ def solve_in_bytes(sizes: list[int], runtimes: list[float], capacity: int) -> li
     return solve_knapsack([-(-s // unit) for s in sizes], runtimes, capacity // unit)
 
 
-def budget_in_bytes(sizes: list[int], memory: list[float], max_memory: float) -> int:
-    """Undo the partitioner's scaling: ``memory`` is ``sizes`` over a whole number."""
-    if not any(sizes):
-        return 0
-    whole = round(max(sizes) / max(memory))
-    # As the decimal that was typed: the float nearest to 0.3 is a little under it.
-    return math.floor(Fraction(str(float(max_memory))) * whole)
-
-
 def exact_knapsack(
-    sizes: list[int], memory: list[float], runtimes: list[float], max_memory: float
+    sizes: list[int], runtimes: list[float], budget: float, full_bytes: int
 ) -> tuple[float, list[int], list[int]]:
-    """Solve on ``sizes``, the bytes of which ``memory`` holds the normalized form."""
-    capacity = budget_in_bytes(sizes, memory, max_memory)
+    """Save ``sizes`` up to the share ``budget`` of ``full_bytes``, all in bytes."""
+    # The float nearest to 0.3 is a little under it, which must not cost a byte.
+    capacity = math.floor(round(budget * full_bytes, 3))
     return as_solver_result(runtimes, solve_in_bytes(sizes, runtimes, capacity))

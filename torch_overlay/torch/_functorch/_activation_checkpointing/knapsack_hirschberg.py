@@ -1,6 +1,6 @@
 """Exact knapsack solvers for the activation memory budget, in O(capacity + n) memory.
 
-This module checks and quantizes the arguments; ``knapsack_core`` has the algorithm.
+This module checks and quantizes the arguments; ``knapsack_internals`` solves.
 """
 
 import math
@@ -9,7 +9,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from .knapsack_core import solve
+from .knapsack_internals.core import solve
 
 
 # The grid of ``dp_knapsack``: sizes are rounded to the nearest 1 / GRID.

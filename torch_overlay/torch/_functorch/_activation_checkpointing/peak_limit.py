@@ -14,8 +14,10 @@ _UNITS = {
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*([a-z]*)")
 
 
-def parse_peak_limit(value: object) -> int:
+def parse_peak_limit(value: object) -> int | None:
     """The limit in bytes. Raises RuntimeError on anything that needs a guess."""
+    if value is None:
+        return None
     size: float | Fraction | None = None
     hint = ""
     if isinstance(value, str):
@@ -51,3 +53,15 @@ def format_peak_limit(size: int) -> str:
             digits = max(3 - len(str(size // scale)), 0)
             return f"{-(-size * 10**digits // scale) / 10**digits:.{digits}f}{unit}"
     return f"{size}B"
+
+
+class PeakLimitError(RuntimeError):
+    """No plan that was found fits ``activation_memory_peak_limit``."""
+
+    def __init__(self, limit: int, lowest: int) -> None:
+        super().__init__(
+            f"activation_memory_peak_limit is {format_peak_limit(limit)} ({limit} "
+            "bytes), but the lowest peak that the planner can reach for this graph is "
+            f"{format_peak_limit(lowest)} ({lowest} bytes), gradients included. Set "
+            f"the limit to '{format_peak_limit(lowest)}' or more, or shrink the batch."
+        )

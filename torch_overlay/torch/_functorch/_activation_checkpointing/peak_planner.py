@@ -2,89 +2,75 @@
 
 The knapsack solvers bound the bytes that are saved. At a low budget they drop the
 residual stream, the first backward op rebuilds every layer, and the peak can end up
-higher than with no budget at all. ``peak_search`` scores plans by their peak instead.
+higher than with no budget at all. ``search`` scores plans by their peak instead.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 from typing import TYPE_CHECKING
 
-from torch._functorch import config, partitioners
+from torch._functorch import config
 
-from .peak_graph import build_peak_graph
-from .peak_limit import format_peak_limit, parse_peak_limit
-from .peak_search import PeakSearch
-from .random_ops import force_save_random_ops
+from .backends.from_fx import GraphModel
+from .graphs.plan import Plan
+from .peak_limit import PeakLimitError
+from .search.frontier import PeakSearch
 
 
 if TYPE_CHECKING:
-    from torch.fx import Graph, Node
+    from .graphs.joint import JointGraph
+    from .memory_model.graph import Buffers
 
 
 log = logging.getLogger(__name__)
 _graphs_limited = itertools.count(1)
 
 
-class PeakLimitError(RuntimeError):
-    """No plan that was found fits ``activation_memory_peak_limit``."""
+class PeakPlanner:
+    def __init__(self, joint: JointGraph) -> None:
+        self.joint = joint
 
-    def __init__(self, limit: int, lowest: int) -> None:
-        super().__init__(
-            f"activation_memory_peak_limit is {format_peak_limit(limit)} ({limit} "
-            "bytes), but the lowest peak that the planner can reach for this graph is "
-            f"{format_peak_limit(lowest)} ({lowest} bytes), gradients included. Set "
-            f"the limit to '{format_peak_limit(lowest)}' or more, or shrink the batch."
-        )
+    @functools.cached_property
+    def model(self) -> GraphModel:
+        return GraphModel(self.joint)
 
+    @functools.cached_property
+    def search(self) -> PeakSearch:
+        default = self.model.buffers(self.joint.default_plan())
+        return PeakSearch(self.model.graph, default, self._leanest_min_cut)
 
-def start_search(
-    joint_graph: Graph,
-    node_info: partitioners.NodeInfo,
-    num_fwd_outputs: int,
-    default: list[Node],
-) -> PeakSearch:
-    force_save_random_ops(joint_graph, node_info)
-    graph = build_peak_graph(joint_graph, node_info, num_fwd_outputs, default)
-
-    def lean_plan() -> frozenset[int]:
+    def _leanest_min_cut(self) -> Buffers:
         with config.patch(aggressive_recomputation=True):
-            return graph.buffers(
-                partitioners.choose_saved_values_set(joint_graph, node_info, 1)
+            return self.model.buffers(self.joint.plan_at(1.0).saved)
+
+    def choose(self) -> Plan:
+        """The plan for the peak limit if one is set, else for a share of the peak."""
+        settings = self.joint.settings
+        limit = settings.peak_limit
+        if limit is not None and next(_graphs_limited) == 2:
+            log.warning(
+                "activation_memory_peak_limit applies to each compiled graph on its "
+                "own, and a second graph is being planned. If they belong to one step "
+                "(graph breaks, nested regions, or blocks compiled one by one), the "
+                "step's peak can pass the limit. torch.compile(fullgraph=True) points "
+                "out graph breaks."
             )
-
-    return PeakSearch(graph, graph.buffers(default), lean_plan)
-
-
-def choose_for_peak(
-    joint_graph: Graph,
-    node_info: partitioners.NodeInfo,
-    num_fwd_outputs: int,
-    memory_budget: float,
-) -> list[Node]:
-    """The plan for the peak limit if one is set, else for this share of the peak."""
-    setting = config.activation_memory_peak_limit
-    limit = None if setting is None else parse_peak_limit(setting)
-    if limit is not None and next(_graphs_limited) == 2:
-        log.warning(
-            "activation_memory_peak_limit applies to each compiled graph on its own, "
-            "and a second graph is being planned. If they belong to one step (graph "
-            "breaks, nested regions, or blocks compiled one by one), the step's peak "
-            "can pass the limit. torch.compile(fullgraph=True) points out graph breaks."
-        )
-    default = partitioners.choose_saved_values_set(joint_graph, node_info, 1)
-    if limit is None and memory_budget == 1:
-        return default
-
-    search = start_search(joint_graph, node_info, num_fwd_outputs, default)
-    if limit is None:
-        lowest = search.frontier()[0].peak
-        limit = lowest + int(float(memory_budget) * (search.default.peak - lowest))
-    plan = search.best_under(limit)
-    if plan is None:
-        raise PeakLimitError(limit, search.frontier()[0].peak)
-    log.info("Planned a peak of %d bytes for a limit of %d", plan.peak, limit)
-    if plan is search.default:
-        return default
-    return search.graph.saved_values(node_info, plan.saved)
+        if settings.keeps_default_plan:
+            return self.joint.plan_at(1.0)
+        search = self.search
+        if limit is None:
+            lowest = search.frontier()[0].peak
+            limit = lowest + int(settings.budget * (search.default.peak - lowest))
+        best = search.best_under(limit)
+        if best is None:
+            best = search.frontier()[0]
+            error = PeakLimitError(limit, best.peak)
+            return Plan(self.model.saved_values(best.saved), "peak", error=error)
+        log.info("Planned a peak of %d bytes for a limit of %d", best.peak, limit)
+        if best is search.default:
+            reason = "the default plan fits the limit"
+            return Plan(self.joint.default_plan(), reason=reason)
+        return Plan(self.model.saved_values(best.saved), "peak")

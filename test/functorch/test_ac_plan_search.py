@@ -1,0 +1,57 @@
+# Owner(s): ["module: functorch"]
+import itertools
+import random
+
+from ac_memory_utils import chain
+from torch._functorch._activation_checkpointing.memory_model.simulator import Simulator
+from torch._functorch._activation_checkpointing.search.cuts import CutPoints
+from torch._functorch._activation_checkpointing.search.fill import (
+    accept_candidates,
+    find_candidates,
+)
+from torch._functorch._activation_checkpointing.search.frontier import PeakSearch
+from torch.testing._internal.common_utils import run_tests, TestCase
+
+
+def search_of(graph):
+    return PeakSearch(graph, graph.savable, lambda: graph.savable)
+
+
+class TestPlanSearch(TestCase):
+    def test_cuts_fall_on_the_narrow_layers(self):
+        graph, layers = chain([100, 10] * 6)
+        cuts = CutPoints(Simulator(graph))
+        plan = cuts.plan(cuts.lowest_peak())
+        self.assertTrue(plan and plan <= set(layers[1::2]), plan)
+        self.assertIsNone(cuts.plan(99))
+
+    def test_the_room_goes_to_the_costliest_op(self):
+        graph, layers = chain([10, 1, 10, 1, 50], [5, 1, 9, 1, 1])
+        estimate = Simulator(graph)(frozenset(layers[1::2]))
+        candidates = find_candidates(graph, estimate, flops_only=True)
+        taken = accept_candidates(candidates, estimate, estimate.peak + 10)
+        self.assertEqual({b for c in taken for b in c.buffers}, {layers[2], layers[4]})
+
+    def test_the_frontier_trades_peak_for_cost(self):
+        search = search_of(chain([100, 10] * 12)[0])
+        peaks, costs, _ = zip(*search.frontier())
+        self.assertEqual(list(peaks), sorted(set(peaks)))
+        self.assertEqual(list(costs), sorted(costs, reverse=True))
+        self.assertLess(peaks[0], peaks[-1] / 4)
+        self.assertIsNone(search.best_under(peaks[0] - 1))
+        self.assertIs(search.best_under(peaks[-1]), search.default)
+
+    def test_small_chains_reach_the_lowest_peak_of_all_plans(self):
+        rng = random.Random(0)
+        for _ in range(20):
+            sizes, costs = ([rng.randint(1, 50) for _ in range(8)] for _ in range(2))
+            graph, layers = chain(sizes, costs)
+            search = search_of(graph)
+            masks = itertools.product((0, 1), repeat=len(layers))
+            plans = (frozenset(itertools.compress(layers, mask)) for mask in masks)
+            lowest = min(search.estimate(plan).peak for plan in plans)
+            self.assertEqual(search.frontier()[0].peak, lowest)
+
+
+if __name__ == "__main__":
+    run_tests()

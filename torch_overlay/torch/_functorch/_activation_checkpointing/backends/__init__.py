@@ -1,0 +1,1 @@
+"""From an FX graph to its memory model: temporaries, fusion and costs."""

@@ -1,0 +1,75 @@
+"""What a constraint is. One class owns each rule, for every route to a plan.
+
+The peak planner asks for the rules beforehand, as ``Restrictions``. The knapsack
+solvers cannot, and ``choose_saved_values_set`` returns by five routes, so every plan is
+also checked, and repaired, once it is chosen.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch.utils._ordered_set import OrderedSet
+
+from ..graphs.joint import trace_backward
+from ..graphs.nodes import producer
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch.fx import Node
+
+    from ..graphs.joint import Backward, JointGraph
+
+
+@dataclass
+class Restrictions:
+    # Ops whose results are saved if the backward needs them, each with the reason.
+    pinned: dict[Node, str] = field(default_factory=dict)
+    # Random ops that may be redone, with the size of the generator state that takes.
+    replay_bytes: dict[Node, int] = field(default_factory=dict)
+    # Inputs that have to be copied if the backward reads them, each with the reason.
+    copied_if_read: dict[Node, str] = field(default_factory=dict)
+    # Results that have to be copied if they are saved.
+    copied_if_saved: OrderedSet[Node] = field(default_factory=OrderedSet)
+
+
+@dataclass
+class SavedValues:
+    """A plan under repair. The partitioner holds the same two lists."""
+
+    tensors: list[Node]
+    scalars: list[Node]
+    # The nodes that a repair added, each with the reason.
+    repairs: dict[Node, str] = field(default_factory=dict)
+    # Whether the backward replays a random op from its generator state.
+    replays_random_ops: bool = False
+
+    def nodes(self) -> list[Node]:
+        return self.tensors + self.scalars
+
+    def add(self, node: Node, reason: str) -> None:
+        (self.scalars if is_sym_node(node) else self.tensors).append(node)
+        self.repairs[node] = reason
+
+    def pin(self, joint: JointGraph, reason: Callable[[Node], str | None]) -> Backward:
+        """Save more, until the backward runs no op for which there is a ``reason``."""
+        saved = OrderedSet(self.nodes())
+        backward = trace_backward(joint.node_info, saved, lambda n: bool(reason(n)))
+        for node in backward.reads - saved:
+            self.add(node, reason(node) or reason(producer(node)) or "")
+        return backward
+
+
+class Constraint:
+    def prepare(self, joint: JointGraph) -> None:
+        """Tag the graph, before a plan other than the default is chosen."""
+
+    def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
+        """Tell the peak planner what this rule forbids, and what it costs."""
+
+    def repair(self, joint: JointGraph, saved: SavedValues) -> None:
+        """Make a chosen plan keep this rule. One that does is left as it is."""

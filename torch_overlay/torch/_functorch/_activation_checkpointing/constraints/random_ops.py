@@ -1,0 +1,144 @@
+"""Give a random op in the backward the numbers that it drew in the forward.
+
+There are two ways, and neither suits every op. Saving the results is always right,
+but a dropout mask is as large as the activation, which defeats the budget. Replaying
+from the saved generator state is small, but restores only the default generator, and
+under Inductor it changes the forward's own numbers: a wrapped op loses its lowering
+and its layout constraints. There, most random ops come down to tiny seeds anyway.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch._functorch import config
+from torch.utils import _pytree as pytree
+from torch.utils._ordered_set import OrderedSet
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ..graphs.joint import in_forward, RUNS_IN_FORWARD
+from ..graphs.nodes import subgraphs
+from ..graphs.partitioner import must_recompute, size_of
+from .base import Constraint
+
+
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+    from ..graphs.joint import JointGraph
+    from .base import Restrictions, SavedValues
+
+
+# The size of a generator's state: a Mersenne twister's, and a seed with an offset.
+_CPU_STATE_BYTES, _PHILOX_STATE_BYTES = 5056, 16
+
+
+def _has_tag(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def _argument(node: Node, name: str) -> Any:
+    target: Any = node.target
+    for index, argument in enumerate(target._schema.arguments):
+        if argument.name == name:
+            if index < len(node.args):
+                return node.args[index]
+            return node.kwargs.get(name, argument.default_value)
+    return None
+
+
+def is_random(node: Node) -> bool:
+    """Whether ``node`` draws random numbers, itself or in an op or graph it wraps."""
+    if _has_tag(node.target):
+        # Attention carries the tag even with dropout off.
+        return _argument(node, "dropout_p") != 0
+    if not isinstance(node.target, torch._ops.HigherOrderOperator):
+        return False
+    return any(map(_has_tag, node.args)) or any(
+        is_random(inner) for graph in subgraphs(node) for inner in graph.nodes
+    )
+
+
+def replay_state_bytes(node: Node, inductor: bool) -> int | None:
+    """What a replay of this random op keeps; None if it must be saved instead."""
+    if not _has_tag(node.target) or _argument(node, "generator") is not None:
+        return None
+    results = pytree.tree_leaves(node.meta.get("val"))
+    on_cpu = all(r.device.type == "cpu" for r in results if isinstance(r, torch.Tensor))
+    state = _CPU_STATE_BYTES if on_cpu else _PHILOX_STATE_BYTES
+    if must_recompute(node):
+        return state  # the user's checkpoint replays it, as it does by default
+    if (
+        inductor
+        or node.meta.get(RUNS_IN_FORWARD)
+        or getattr(node.target, "namespace", None) != "aten"
+        # A graph-safe replay draws from generators of its own, in the forward too.
+        or (config.graphsafe_rng_functionalization and not on_cpu)
+        or size_of(node) <= state
+    ):
+        return None
+    return state
+
+
+def _forward_of(joint: JointGraph, saved: list[Node]) -> OrderedSet[Node]:
+    """The forward runs what its outputs need, and what the saved values need."""
+    forward = OrderedSet([*joint.node_info.required_fw_nodes, *saved])
+    for node in reversed(joint.graph.nodes):
+        if node in forward:
+            forward.update(node.all_input_nodes)
+    return forward
+
+
+def _forward_draws(joint: JointGraph) -> dict[Node, int | None]:
+    """The forward's random ops, each with its ``replay_state_bytes``."""
+    return {
+        node: replay_state_bytes(node, joint.inductor)
+        for node in joint.graph.nodes
+        if in_forward(node, joint.node_info) and is_random(node)
+    }
+
+
+class RandomOps(Constraint):
+    def prepare(self, joint: JointGraph) -> None:
+        # An op that only the backward reads could run in either pass. Moving it would
+        # shift every later draw, so it stays where the default plan has it.
+        if movable := list(filter(is_random, joint.node_info.unclaimed_nodes)):
+            forward = _forward_of(joint, joint.default_plan())
+            for node in movable:
+                if node in forward:
+                    node.meta[RUNS_IN_FORWARD] = True
+                else:
+                    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            joint.node_info.default_cuts.clear()  # made before those tags
+        # The tag keeps an op that cannot be replayed out of the knapsack's hands.
+        for node, state_bytes in _forward_draws(joint).items():
+            if state_bytes is None:
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
+        for node, state_bytes in _forward_draws(joint).items():
+            if state_bytes is None:
+                restrictions.pinned[node] = "random op"
+            else:
+                restrictions.replay_bytes[node] = state_bytes
+
+    def repair(self, joint: JointGraph, saved: SavedValues) -> None:
+        """Save results, or tag their ops for ``functionalize_rng_ops``."""
+        random = list(filter(is_random, joint.graph.nodes))
+        if not random:
+            return
+        forward = _forward_of(joint, saved.tensors)
+        random = [node for node in random if node in forward]
+        pinned = {
+            node: "random op"
+            for node in random
+            if replay_state_bytes(node, joint.inductor) is None
+        }
+        backward = saved.pin(joint, pinned.get)
+        for node in random:
+            if node in pinned:
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            elif node in backward.runs:
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+                saved.replays_random_ops = True

@@ -1,0 +1,79 @@
+"""Keep the backward from reading a result that the caller is free to overwrite.
+
+The caller may edit a result in place before the backward, unless autograd has saved
+it. A budget must not take that freedom away, and the version counter cannot be relied
+on to object: a returned view does not share the counter of a saved base.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch.utils._ordered_set import OrderedSet
+
+from ..graphs.joint import trace_backward
+from ..graphs.nodes import base_of, is_tensor, view_source
+from .base import Constraint
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from torch.fx import Node
+
+    from ..graphs.joint import JointGraph
+    from .base import Restrictions, SavedValues
+
+
+def _bases(nodes: Iterable[Any]) -> OrderedSet[Node]:
+    """The tensors behind ``nodes`` that the graph allocates."""
+    bases = (base_of(node) for node in nodes if isinstance(node, torch.fx.Node))
+    return OrderedSet(b for b in bases if is_tensor(b) and b.op == "call_function")
+
+
+def _on_copy(node: Node, copies: dict[Node, Node]) -> Node:
+    """The same view as ``node``, but of the copy of its base."""
+    if node not in copies:
+        source: Any = view_source(node)
+        moved = _on_copy(source, copies)
+        copies[node] = node.graph.node_copy(node, lambda n: moved if n is source else n)
+    return copies[node]
+
+
+def _editable_results(joint: JointGraph) -> OrderedSet[Node]:
+    """The bases of the results that a plan could save, but the default does not."""
+    ops = (n for n in joint.graph.nodes if n.op != "output" and not view_source(n))
+    read = _bases(arg for op in ops for arg in op.all_input_nodes)
+    results = _bases(joint.results()) & read
+    return results and results - _bases(joint.default_plan())
+
+
+class ReturnedTensors(Constraint):
+    def prepare(self, joint: JointGraph) -> None:
+        # If the default plan is needed, it has to be cut before a repair edits the
+        # graph.
+        _editable_results(joint)
+
+    def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
+        restrictions.copied_if_saved |= _editable_results(joint)
+
+    def repair(self, joint: JointGraph, saved: SavedValues) -> None:
+        """Return a copy of each editable tensor that the plan saves."""
+        if joint.settings.keeps_default_plan:
+            return
+        reads = trace_backward(joint.node_info, saved.tensors).reads
+        if not (shared := _editable_results(joint) & _bases(reads)):
+            return
+        graph, outputs = joint.graph, joint.outputs()
+        with graph.inserting_before(graph.output_node()):
+            copies = {}
+            for base in shared:
+                # Unlike clone, copy keeps any gaps in the strides, which views rely on.
+                copy, value = torch.ops.aten.copy.default, base.meta["val"].detach()
+                copies[base] = graph.call_function(copy, (base, base))
+                copies[base].meta["val"] = copy(value, value)
+            for index, result in enumerate(joint.results()):
+                if isinstance(result, torch.fx.Node) and base_of(result) in shared:
+                    outputs[index] = _on_copy(result, copies)
+        graph.output_node().args = (outputs,)

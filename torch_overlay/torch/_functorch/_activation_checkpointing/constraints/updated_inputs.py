@@ -1,0 +1,142 @@
+"""Keep the backward from reading an input that the forward overwrites.
+
+In the joint graph an input always stands for its old contents. But saving an input
+saves a reference, and by the time of the backward the forward's update has landed in
+that very tensor. This happens to BatchNorm statistics, moving averages and queues.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch.utils import _pytree as pytree
+from torch.utils._ordered_set import OrderedSet
+
+from ..graphs.joint import trace_backward
+from ..graphs.nodes import base_of, is_tensor, view_source
+from ..graphs.partitioner import must_recompute, size_of
+from .base import Constraint
+
+
+if TYPE_CHECKING:
+    from torch.fx import Graph, Node
+
+    from ..graphs.joint import JointGraph
+    from .base import Restrictions, SavedValues
+
+
+aten = torch.ops.aten
+
+
+def _whole(descriptor: Any) -> Any:
+    """The descriptor of a tensor subclass, given that of one of its parts."""
+    while hasattr(descriptor, "attr"):
+        descriptor = descriptor.base
+    return descriptor
+
+
+def _written(node: Node) -> Any:
+    """The tensor whose contents ``node`` replaces, as ``copy_`` and ``set_`` do."""
+    target: Any = node.target
+    is_aten = getattr(target, "namespace", None) == "aten"
+    return node.args[0] if is_aten and target._schema.is_mutable else None
+
+
+def _unsavable_inputs(joint: JointGraph) -> dict[Node, str]:
+    """The inputs that the forward writes: in the graph or in the runtime's epilogue."""
+    joint_graph, node_info = joint.graph, joint.node_info
+    forward = (n for n in joint_graph.nodes if not node_info.is_required_bw(n))
+    written = list(filter(None, map(_written, forward)))
+    descriptors = joint_graph.find_nodes(op="output")[0].meta.get("desc", [])
+    in_epilogue = [
+        descriptor.mutated_input
+        for descriptor in map(_whole, pytree.tree_leaves(descriptors))
+        if hasattr(descriptor, "mutated_input")
+    ]
+    return {
+        node: "updated input"
+        for node in node_info.inputs
+        if is_tensor(node)
+        and (node in written or _whole(node.meta.get("desc")) in in_epilogue)
+    }
+
+
+def _reads(user: Node, value: Node) -> bool:
+    return _written(user) is not value or value in user.args[1:]
+
+
+def _snapshot(source: Node, users: list[Node]) -> Node:
+    graph = source.graph
+    last_input = graph.find_nodes(op="placeholder")[-1]
+    with graph.inserting_after(last_input if source.op == "placeholder" else source):
+        copy = graph.call_function(aten.clone.default, (source,))
+    copy.meta["val"] = source.meta["val"].detach().clone()
+    for user in users:
+        user.replace_input_with(source, copy)
+    return copy
+
+
+def _aliases(joint_graph: Graph, inputs: dict[Node, str]) -> dict[Node, list[Node]]:
+    """Each tensor that may need a copy, with itself and its views."""
+    bases = {node: node for node in inputs}
+    for node in joint_graph.nodes:
+        if (source := view_source(node)) in bases:
+            # as_strided addresses the storage, which a copy lays out differently.
+            is_base = node.target is aten.as_strided.default
+            bases[node] = node if is_base else bases[source]
+    aliases: dict[Node, list[Node]] = {}
+    for node, base in bases.items():
+        aliases.setdefault(base, []).append(node)
+    return aliases
+
+
+def _stop_reading(
+    joint: JointGraph, saved: SavedValues, base: Node, aliases: list[Node], why: str
+) -> None:
+    """Save what was computed from ``base``, or a copy of it if that is smaller."""
+    node_info = joint.node_info
+    # Views cost nothing to rebuild, which leaves one tensor to deal with.
+    tensors = [*(node for node in saved.tensors if node not in aliases), base]
+
+    def readers_in(runs: OrderedSet[Node]) -> dict[Node, str]:
+        return {
+            user: why
+            for alias in aliases
+            for user in alias.users
+            if user in runs and user not in aliases and _reads(user, alias)
+        }
+
+    def forward_scalar(node: Node) -> str | None:
+        return why if is_sym_node(node) and not node_info.is_required_bw(node) else None
+
+    if not readers_in(trace_backward(node_info, tensors + saved.scalars).runs):
+        return
+    saved.tensors[:] = tensors
+    # Scalars, such as those of item(), are saved for free, and that may be enough.
+    runs = saved.pin(joint, forward_scalar).runs
+    if not (readers := readers_in(runs)):
+        return
+    savable = all(
+        node_info.is_required_fw(node) and not must_recompute(node) for node in readers
+    )
+    if savable and sum(map(size_of, readers)) <= size_of(base):
+        saved.pin(joint, readers.get)
+    else:
+        users = [user for user in base.users if user in runs and _reads(user, base)]
+        saved.add(_snapshot(base, users), why)
+
+
+class UpdatedInputs(Constraint):
+    def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
+        restrictions.copied_if_read.update(_unsavable_inputs(joint))
+
+    def repair(self, joint: JointGraph, saved: SavedValues) -> None:
+        # This costs a budget nothing, since it counts the input itself as saved.
+        if not (inputs := _unsavable_inputs(joint)):
+            return
+        runs, reads = trace_backward(joint.node_info, saved.nodes())
+        for base, aliases in reversed(_aliases(joint.graph, inputs).items()):
+            if any(node in reads or node in runs for node in aliases):
+                _stop_reading(joint, saved, base, aliases, inputs[base_of(base)])

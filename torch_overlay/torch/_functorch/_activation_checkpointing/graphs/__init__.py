@@ -1,0 +1,1 @@
+"""Helpers for the FX graphs that the partitioner works on."""

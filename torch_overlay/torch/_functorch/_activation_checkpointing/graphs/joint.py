@@ -1,0 +1,162 @@
+"""One joint graph, with all that its planning needs.
+
+A *plan* is the list of nodes that the forward saves. The backward runs, a second time,
+every forward op between those nodes and the ones that it reads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import torch
+from torch._inductor.virtualized import NullHandler, V
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch.utils._ordered_set import OrderedSet
+
+from .nodes import is_tensor, producer
+from .plan import Knapsack, Plan
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+    from torch.fx import Graph, GraphModule, Node
+
+    from ..settings import Settings
+    from .partitioner import NodeInfo
+
+
+# A key of ``meta``, on an op that has to run in the forward though no output needs it.
+RUNS_IN_FORWARD = "runs_in_forward"
+
+
+def in_forward(node: Node, node_info: NodeInfo) -> bool:
+    return node_info.is_required_fw(node) or RUNS_IN_FORWARD in node.meta
+
+
+def compiling_with_inductor() -> bool:
+    # The partitioner's ``compiler`` argument says "inductor" under every backend.
+    return not isinstance(V.fake_mode, NullHandler)
+
+
+class Backward(NamedTuple):
+    runs: OrderedSet[Node]
+    reads: OrderedSet[Node]  # the saved values that it really uses
+
+
+def trace_backward(
+    node_info: NodeInfo,
+    saved: Iterable[Node],
+    pinned: Callable[[Node], bool] = lambda node: False,
+) -> Backward:
+    """What the backward runs and reads, if it may not run the ``pinned`` ops.
+
+    The results of a pinned op are read rather than recomputed, but only those that
+    are reached: a pinned op behind another needs nothing saved.
+    """
+    available = OrderedSet(saved)
+    backward = Backward(OrderedSet(), OrderedSet())
+    stack = [node for node in node_info.required_bw_nodes if node.op != "output"]
+    while stack:
+        node = stack.pop()
+        if node in backward.runs or node in backward.reads:
+            continue
+        savable = is_tensor(node) or is_sym_node(node)
+        is_tuple = isinstance(node.meta.get("val"), (tuple, list))
+        if (node in available and not is_tuple) or (
+            savable and (pinned(node) or pinned(producer(node)))
+        ):
+            backward.reads.add(node)
+        else:
+            backward.runs.add(node)
+            stack.extend(node.all_input_nodes)
+    return backward
+
+
+@dataclasses.dataclass
+class JointGraph:
+    module: GraphModule
+    node_info: NodeInfo
+    num_fwd_outputs: int
+    settings: Settings
+    inductor: bool
+    # The partitioner's own choice of a plan: ``choose_saved_values_set``.
+    min_cut: Callable[..., list[Node]]
+    _default_plan: list[Node] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return self.module.graph
+
+    def outputs(self) -> list[Any]:
+        """The forward's results, and then the gradients."""
+        return torch.utils._pytree.tree_leaves(self.graph.output_node().args)
+
+    def results(self) -> list[Any]:
+        return self.outputs()[: self.num_fwd_outputs]
+
+    def gradients(self) -> list[Any]:
+        return self.outputs()[self.num_fwd_outputs :]
+
+    def plan_at(self, budget: float) -> Plan:
+        """The partitioner's own plan: min-cuts, and a knapsack if they fall short."""
+        knapsacks = self.node_info.solved_knapsacks
+        knapsacks.clear()
+        saved = self.min_cut(self.graph, self.node_info, memory_budget=budget)
+        if knapsacks:
+            return Plan(saved, self.settings.solver, knapsack=Knapsack(*knapsacks[-1]))
+        if budget == 1:
+            reason = "a budget of 1 asks for the default plan"
+        elif budget == 0:
+            reason = "a budget of 0 saves only the inputs and what must be saved"
+        elif saved in self.node_info.default_cuts.values():
+            reason = (
+                "the default plan saves no more than the inputs, or nothing to give up"
+            )
+        else:
+            reason = (
+                "the min-cut met the budget, or left the knapsack nothing to give up"
+            )
+        return Plan(saved, reason=reason)
+
+    def default_plan(self) -> list[Node]:
+        """The plan at a budget of 1, as it was when it was first asked for."""
+        if self._default_plan is None:
+            self._default_plan = self.plan_at(1.0).saved
+        return self._default_plan
+
+    def copy(self) -> JointGraph:
+        """A graph with the same node names, to tag or edit without touching this."""
+        graph = torch.fx.Graph()
+        new: dict[Node, Node] = {}
+        for node in self.graph.nodes:
+            new[node] = graph.node_copy(node, new.__getitem__)
+            new[node].name = node.name
+            new[node].dist_from_bw = getattr(node, "dist_from_bw", 0)  # type: ignore[attr-defined]
+
+        def moved(nodes: Any) -> Any:
+            if isinstance(nodes, dict):
+                return {new[node]: value for node, value in nodes.items()}
+            return type(nodes)(new[node] for node in nodes)
+
+        info = self.node_info
+        fields = {
+            f.name: moved(getattr(info, f.name)) for f in dataclasses.fields(info)
+        }
+        node_info = type(info)(**fields)
+        node_info.default_cuts.update(
+            (options, moved(cut)) for options, cut in info.default_cuts.items()
+        )
+        return dataclasses.replace(
+            self,
+            module=_LazyGraphModule(self.module, graph),
+            node_info=node_info,
+            _default_plan=self._default_plan and moved(self._default_plan),
+        )
+
+    def named(self, nodes: Iterable[Node]) -> list[Node]:
+        """This graph's nodes for those of a copy or an original, where it has them."""
+        by_name = {node.name: node for node in self.graph.nodes}
+        return [by_name[node.name] for node in nodes if node.name in by_name]

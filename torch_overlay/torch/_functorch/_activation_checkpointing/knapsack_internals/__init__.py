@@ -1,0 +1,1 @@
+"""The parts of ``knapsack_hirschberg``. Start reading at ``core``."""

@@ -1,0 +1,102 @@
+"""A joint graph reduced to what decides its memory: buffers, and ops between them.
+
+There are no views, since they allocate nothing: a use of a view is a use of its base's
+buffer. Buffers and ops are numbered in graph order, so an op comes after its inputs.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import NewType, TYPE_CHECKING
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+
+BufferId = NewType("BufferId", int)
+OpId = NewType("OpId", int)
+Buffers = frozenset[BufferId]
+
+INPUT = OpId(-1)  # in place of the op that makes a buffer
+
+
+class Phase(enum.Enum):
+    # Runs in the forward, and again in the backward if its results are not saved.
+    FORWARD = enum.auto()
+    # Needs a tangent, so it runs in the backward, at its own place.
+    BACKWARD = enum.auto()
+    # Stands among the backward's ops and runs there, unless a plan saves its results.
+    HOISTABLE = enum.auto()
+    # Belongs to neither pass, and runs just before the first op that needs it.
+    ON_DEMAND = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Fusion:
+    """What a fusing compiler does with an op. By default, nothing."""
+
+    # The result is computed inside its users, and is stored only if it is saved.
+    inlined_in_forward: bool = False
+    inlined_in_backward: bool = False
+    # Even so, it is stored when a kernel that is no loop runs before a user.
+    only_if_adjacent: bool = False
+    is_loop: bool = False
+    # The result may be written over an input that dies here.
+    in_place: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    phase: Phase
+    inputs: tuple[BufferId, ...]
+    outputs: tuple[BufferId, ...]
+    # Bytes held only while it runs: its temporaries, and results that nothing uses.
+    workspace: int = 0
+    # These three are 0 outside the forward. They are the price of redoing the op.
+    flops: int = 0
+    cost: float = 0
+    replay_bytes: int = 0
+    fusion: Fusion = Fusion()
+
+
+@dataclass
+class MemoryGraph:
+    ops: list[Op] = field(default_factory=list)
+    # By buffer. The graph's inputs have size 0: they are not its to allocate.
+    sizes: list[int] = field(default_factory=list)
+    makers: list[OpId] = field(default_factory=list)
+    # The forward's results, the tangents and the gradients, which outlive both passes.
+    results: Buffers = frozenset()
+    tangents: Buffers = frozenset()
+    gradients: Buffers = frozenset()
+    # Buffers that are saved if the backward needs them, and those that may be.
+    pinned: Buffers = frozenset()
+    savable: Buffers = frozenset()
+    # Inputs that have to be copied if the backward reads them, with their sizes.
+    copied_if_read: dict[BufferId, int] = field(default_factory=dict)
+    # Results that have to be copied if they are saved.
+    copied_if_saved: Buffers = frozenset()
+    # What autograd takes afterwards, to give each input a gradient with its strides.
+    gradient_copies: int = 0
+    # Bytes allowed at all times for what the backend does unforeseen.
+    headroom: int = 0
+
+    def add_input(self, size: int = 0) -> BufferId:
+        self.sizes.append(size)
+        self.makers.append(INPUT)
+        return BufferId(len(self.sizes) - 1)
+
+    def add_outputs(self, sizes: Iterable[int]) -> tuple[BufferId, ...]:
+        """The buffers of the op that is appended to ``ops`` next."""
+        first = len(self.sizes)
+        self.sizes += sizes
+        self.makers += [OpId(len(self.ops))] * (len(self.sizes) - first)
+        return tuple(map(BufferId, range(first, len(self.sizes))))
+
+    def ops_in(self, *phases: Phase) -> list[OpId]:
+        return [OpId(i) for i, op in enumerate(self.ops) if op.phase in phases]
+
+    def bytes_of(self, buffers: Iterable[BufferId]) -> int:
+        return sum(map(self.sizes.__getitem__, buffers))

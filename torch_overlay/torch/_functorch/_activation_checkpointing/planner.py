@@ -1,0 +1,85 @@
+"""The one door from ``partitioners.py``: choose a graph's plan, and finish it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .constraints import CONSTRAINTS
+from .constraints.base import SavedValues
+from .graphs.joint import compiling_with_inductor, JointGraph
+from .peak_planner import PeakPlanner
+from .report.graph_report import GraphReport
+from .settings import Settings
+from .settings_checks import check_settings
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch.fx import GraphModule, Node
+
+    from .graphs.partitioner import NodeInfo
+    from .graphs.plan import Plan
+
+
+class Planner:
+    """``choose`` and then ``finish``. Ranks may agree on one plan between the two."""
+
+    def __init__(
+        self,
+        joint_module: GraphModule,
+        node_info: NodeInfo,
+        num_fwd_outputs: int,
+        min_cut: Callable[..., list[Node]],
+        memory_budget: float,
+    ) -> None:
+        self.settings = Settings.read(memory_budget)
+        self.joint = JointGraph(
+            joint_module,
+            node_info,
+            num_fwd_outputs,
+            self.settings,
+            compiling_with_inductor(),
+            min_cut,
+        )
+        check_settings(self.joint)
+        self._peak_planner = PeakPlanner(self.joint)
+        self._report = GraphReport(self._peak_planner)
+
+    def _best_plan(self) -> Plan:
+        if not self.settings.keeps_default_plan:
+            for constraint in CONSTRAINTS:
+                constraint.prepare(self.joint)
+        if self.settings.plans_for_peak:
+            return self._peak_planner.choose()
+        return self.joint.plan_at(self.settings.budget)
+
+    def choose(self) -> list[Node]:
+        """The nodes to save."""
+        self.plan = self._best_plan()
+        self._report.survey()
+        if self.plan.error is not None:
+            self._report.write(self.plan)
+            raise self.plan.error
+        return list(self.plan.saved)
+
+    def finish(self, tensors: list[Node], scalars: list[Node]) -> bool:
+        """Repair the two lists in place. True if the backward replays a random op."""
+        saved = SavedValues(tensors, scalars)
+        for constraint in CONSTRAINTS:
+            constraint.repair(self.joint, saved)
+        self.plan.saved, self.plan.repairs = saved.nodes(), saved.repairs
+        self._report.write(self.plan)
+        return saved.replays_random_ops
+
+
+def choose_plan(
+    joint_module: GraphModule,
+    node_info: NodeInfo,
+    num_fwd_outputs: int,
+    min_cut: Callable[..., list[Node]],
+    memory_budget: float,
+) -> tuple[list[Node], Planner]:
+    """The nodes to save, and the planner that has to ``finish`` them."""
+    planner = Planner(joint_module, node_info, num_fwd_outputs, min_cut, memory_budget)
+    return planner.choose(), planner

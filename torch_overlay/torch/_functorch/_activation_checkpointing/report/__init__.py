@@ -1,0 +1,1 @@
+"""Finished plans as JSON, for ``activation_memory_report_dir``."""

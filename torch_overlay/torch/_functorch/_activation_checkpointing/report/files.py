@@ -1,0 +1,57 @@
+"""Write a report to ``activation_memory_report_dir`` and to ``trace_structured``."""
+
+import contextlib
+import json
+import os
+import time
+import uuid
+from typing import Any
+
+import torch
+from torch._guards import CompileContext
+from torch._logging import trace_structured
+
+
+FORMAT_VERSION = 1
+
+
+def write_report(setting: object, kind: str, body: dict[str, Any]) -> None:
+    distributed = (
+        torch.distributed.is_available() and torch.distributed.is_initialized()
+    )
+    rank = torch.distributed.get_rank() if distributed else 0
+    graph = str(CompileContext.current_compile_id() or "unknown")
+    report = {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "graph": graph,
+        "rank": rank,
+        "created": time.time(),
+        "torch": str(torch.__version__),
+        **body,
+    }
+    text = json.dumps(report)
+    trace_structured(
+        "artifact",
+        metadata_fn=lambda: {"name": "activation_memory_report", "encoding": "json"},
+        payload_fn=lambda: text,
+    )
+    if not setting or not isinstance(setting, (str, os.PathLike)):
+        raise RuntimeError(
+            f"activation_memory_report_dir must be a folder or None, got {setting!r}"
+        )
+    folder = os.path.expanduser(setting)
+    # Compile ids and process ids repeat across runs and hosts; the last part does not.
+    stem = f"graph{graph.replace('/', '.')}-rank{rank}-{uuid.uuid4().hex[:8]}"
+    path = os.path.join(folder, stem)
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(path + ".tmp", "w", encoding="utf-8") as file:
+            file.write(text)
+        os.replace(path + ".tmp", path + ".json")
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.remove(path + ".tmp")
+        raise RuntimeError(
+            f"Cannot write to activation_memory_report_dir {folder!r}: {error}"
+        ) from error

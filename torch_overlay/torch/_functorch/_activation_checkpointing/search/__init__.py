@@ -1,0 +1,1 @@
+"""Plans from a memory model. Nothing of FX. Start reading at ``frontier``."""

@@ -1,0 +1,232 @@
+"""Search for the plans that trade peak memory against recomputation best.
+
+The search does not look at the limit. It builds one frontier for the graph, and a limit
+then picks from it, so a lower limit can never give a higher peak. The *frontier* is the
+plans that no other beats in both peak and cost. They come from four sources:
+
+1. The partitioner's default plan, which is the frontier's upper end.
+2. A sweep of target peaks. At each, the knapsack fills the room above two plans: the
+   cut points of the lowest peak, and the partitioner's leanest min-cut, evicted down to
+   fit.
+3. Local search: single changes to the plans found so far, while an allowance of work
+   lasts. On a small graph this runs until nothing improves; a large one gets none.
+4. The plan that saves every matmul and nothing else, evicted down a little at a time.
+   The knapsack solvers' plans are of this kind.
+"""
+
+from __future__ import annotations
+
+import bisect
+from typing import NamedTuple, TYPE_CHECKING
+
+from ..memory_model.graph import Phase
+from ..memory_model.simulator import Simulator
+from .cuts import CutPoints
+from .fill import accept_candidates, find_candidates
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from ..memory_model.graph import Buffers, MemoryGraph
+    from ..memory_model.simulator import Estimate
+
+
+# The cut points' own estimate is rough, so cuts are made for these multiples of the
+# lowest peak that it promises, and the simulator picks among them.
+_CUT_PEAKS = (1, 1.02, 1.05, 1.1, 1.2, 1.4, 1.7, 2, 3, 5)
+# A fill or an eviction moves the peak, which the next round sees. Each round costs one
+# simulation, and later ones seldom change anything.
+_FILL_ROUNDS = 3
+_EVICTION_ROUNDS = 4
+# These narrow the gap between two plans of the frontier to 3% of itself.
+_BISECTIONS = 5
+# Cost falls steeply just above the lowest peak, so this power crowds the targets there.
+_SWEEP_SKEW = 1.5
+# A simulation is linear in the graph. Dividing these by the number of ops gives each of
+# sources 2 to 4 about the same time on any graph, with no clock to make plans vary.
+_SWEEP_WORK = 32_000
+_LOCAL_SEARCH_WORK = 1_000_000
+_EVICTION_WORK = 128_000
+
+
+class ScoredPlan(NamedTuple):
+    peak: int
+    cost: float
+    saved: Buffers
+
+
+class PeakSearch:
+    def __init__(
+        self,
+        graph: MemoryGraph,
+        default_plan: Buffers,
+        lean_plan: Callable[[], Buffers],
+    ) -> None:
+        self.graph = graph
+        self._lean_plan = lean_plan
+        self.estimate = Simulator(graph)
+        self.default = self._as_plan(self.estimate(default_plan))
+        # Peaks ascending and costs descending; all peaks are below the default's.
+        self._frontier: list[ScoredPlan] = []
+        self._searched = False
+
+    @staticmethod
+    def _as_plan(estimate: Estimate) -> ScoredPlan:
+        return ScoredPlan(estimate.peak, estimate.cost, estimate.saved)
+
+    def _consider(self, estimate: Estimate) -> None:
+        frontier, plan = self._frontier, self._as_plan(estimate)
+        end = bisect.bisect_right(frontier, plan.peak, key=lambda p: p.peak)
+        if plan.peak >= self.default.peak or (
+            end and frontier[end - 1].cost <= plan.cost
+        ):
+            return
+        start = end - 1 if end and frontier[end - 1].peak == plan.peak else end
+        while end < len(frontier) and frontier[end].cost >= plan.cost:
+            end += 1
+        frontier[start:end] = [plan]
+
+    def _fill(self, estimate: Estimate, limit: int) -> Estimate:
+        """Use the room under ``limit``. Each round sees the room that the last made."""
+        for flops_only in (True, False):
+            margin = 0
+            for _ in range(_FILL_ROUNDS):
+                candidates = find_candidates(self.graph, estimate, flops_only)
+                if not (
+                    taken := accept_candidates(candidates, estimate, limit - margin)
+                ):
+                    break
+                filled = self.estimate(
+                    estimate.saved.union(*(o.buffers for o in taken))
+                )
+                if filled.peak > limit:
+                    margin += filled.peak - limit
+                else:
+                    estimate = filled
+        return estimate
+
+    def _evict(self, estimate: Estimate, limit: int) -> Estimate | None:
+        """Get under ``limit`` by giving up what is cheapest to rebuild, per byte."""
+        sizes = self.graph.sizes
+        for _ in range(_EVICTION_ROUNDS):
+            memory, order = estimate.backward.memory, estimate.backward.order
+            if (excess := estimate.peak - limit) <= 0 or not order:
+                break
+            # Dropping what is read before the peak would only have it rebuilt by then.
+            before = order[: memory.index(max(memory)) + 1]
+            read = self.graph.pinned.union(*(self.graph.ops[i].inputs for i in before))
+            prices = {
+                buffer: self.estimate.rebuild_cost(estimate, buffer) / sizes[buffer]
+                for buffer in sorted(estimate.saved - read)
+                if sizes[buffer]
+            }
+            dropped = []
+            for buffer in sorted(prices, key=prices.__getitem__):
+                dropped.append(buffer)
+                if (excess := excess - sizes[buffer]) <= 0:
+                    break
+            estimate = self.estimate(estimate.saved.difference(dropped))
+        return estimate if estimate.peak <= limit else None
+
+    def _sweep(self) -> None:
+        cuts = CutPoints(self.estimate)
+        lowest = cuts.lowest_peak()
+        plans = dict.fromkeys(cuts.plan(lowest * factor) for factor in _CUT_PEAKS)
+        bases = [self.estimate(plan) for plan in plans if plan is not None]
+        base = min(bases, key=lambda base: base.peak)
+        lean = self.estimate(self._lean_plan())
+        # The min-cut redoes costly ops that it does not know, such as CPU attention.
+        candidates = find_candidates(self.graph, lean, flops_only=True)
+        no_flops = self.estimate(lean.saved.union(*(o.buffers for o in candidates)))
+        for estimate in (*bases, lean, no_flops):
+            self._consider(estimate)
+        targets = min(max(_SWEEP_WORK // len(self.graph.ops), 4), 16)
+        span = max(self.default.peak - 1 - base.peak, 0)
+        limits = {
+            base.peak + int(span * (i / targets) ** _SWEEP_SKEW)
+            for i in range(targets + 1)
+        }
+        evicted: Estimate | None = lean
+        for limit in sorted(limits | {lean.peak, no_flops.peak}, reverse=True):
+            evicted = evicted and self._evict(evicted, limit)
+            for start in filter(None, (base, evicted)):
+                self._consider(self._fill(start, limit))
+
+    def _evict_from_matmuls(self) -> None:
+        graph = self.graph
+        matmuls = (b for op in graph.ops if op.flops for b in op.outputs)
+        everything = self.estimate(graph.savable.intersection(matmuls))
+        decrement = everything.peak * len(graph.ops) // _EVICTION_WORK + 1
+        evicted: Estimate | None = everything
+        while evicted is not None:
+            self._consider(evicted)
+            evicted = self._evict(evicted, evicted.peak - decrement)
+
+    def _changes(self, plan: ScoredPlan) -> Iterator[Buffers]:
+        """Drop one op's results, add another's, or move a saved result one op on."""
+        graph = self.graph
+        redone = self.estimate(plan.saved).redone
+        for op in (graph.ops[index] for index in redone):
+            if added := graph.savable.intersection(op.outputs):
+                yield plan.saved | added
+                if not plan.saved.isdisjoint(op.inputs):
+                    yield plan.saved.difference(op.inputs) | added
+        for buffer in sorted(plan.saved - graph.pinned):
+            op = graph.ops[graph.makers[buffer]]
+            rest = plan.saved.difference(op.outputs)
+            yield rest
+            if not (earlier := graph.savable.intersection(op.inputs)) <= rest:
+                yield rest | earlier
+
+    def _local_search(self) -> None:
+        allowance = _LOCAL_SEARCH_WORK // len(self.graph.ops)
+        if allowance < len(self.default.saved):
+            return  # too few to go once round a plan
+        tried: set[Buffers] = set()
+        explored: set[ScoredPlan] = set()
+        while plan := next(
+            (p for p in (*self._frontier, self.default) if p not in explored), None
+        ):
+            explored.add(plan)
+            for saved in self._changes(plan):
+                if len(tried) >= allowance:
+                    return
+                if saved not in tried:
+                    tried.add(saved)
+                    self._consider(self.estimate(saved))
+
+    def frontier(self) -> list[ScoredPlan]:
+        """From the lowest peak that was found up to the default plan."""
+        if not self._searched and self.graph.ops_in(Phase.FORWARD):
+            self._searched = True
+            self._sweep()
+            self._local_search()
+            self._evict_from_matmuls()
+        return [*self._frontier, self.default]
+
+    def best_under(self, limit: int) -> ScoredPlan | None:
+        """The cheapest plan found whose peak is at most ``limit``."""
+        if limit >= self.default.peak:
+            return self.default
+        frontier = self.frontier()
+        place = bisect.bisect_right(frontier, limit, key=lambda plan: plan.peak)
+        if place == 0:
+            return None
+        # Bisect the gap to the next plan. The probes depend on the limit only through
+        # the side taken, which keeps the peak monotone in the limit.
+        below, above = (self.estimate(p.saved) for p in frontier[place - 1 : place + 1])
+        floor = below.peak
+        for _ in range(_BISECTIONS):
+            probe = (floor + above.peak) // 2
+            starts = filter(None, (below, self._evict(above, probe)))
+            found = [self._fill(start, probe) for start in starts]
+            best = min(
+                (e for e in (below, *found) if e.peak >= below.peak),
+                key=lambda e: e.cost,
+            )
+            if best.peak <= limit:
+                below, floor = best, probe
+            else:
+                above, floor = best, min(floor, best.peak - 1)
+        return self._as_plan(below)

@@ -1,0 +1,55 @@
+"""The settings that shape one graph's plan, read from the config once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch._functorch import config
+
+from .peak_limit import parse_peak_limit
+
+
+SOLVERS = (
+    "dp",
+    "dp_knapsack_sliding_hirschberg",
+    "dynamic_memory_budget_dp",
+    "exact",
+    "greedy",
+    "ilp",
+    "peak",
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    # The config's budget, unless the graph is annotated with one of its own.
+    budget: float
+    solver: Any
+    estimator: Any
+    peak_limit: int | None
+    report_dir: Any
+    exit_after_report: bool
+
+    @classmethod
+    def read(cls, budget: float = 1.0) -> Settings:
+        return cls(
+            budget=budget,
+            solver=config.activation_memory_budget_solver,
+            estimator=config.activation_memory_budget_runtime_estimator,
+            peak_limit=parse_peak_limit(config.activation_memory_peak_limit),
+            report_dir=config.activation_memory_report_dir,
+            exit_after_report=config.activation_memory_exit_after_report,
+        )
+
+    @property
+    def plans_for_peak(self) -> bool:
+        """Whether the peak planner chooses the plan, in place of a knapsack."""
+        return self.solver == "peak" or self.peak_limit is not None
+
+    @property
+    def keeps_default_plan(self) -> bool:
+        """Whether nothing asks for less memory than the partitioner's own plan."""
+        if self.peak_limit is not None:
+            return False
+        return self.budget == 1
