@@ -1,4 +1,5 @@
 # Owner(s): ["module: functorch"]
+import contextlib
 import itertools
 import random
 import re
@@ -14,8 +15,7 @@ from ac_budget_utils import (
     train_step,
 )
 from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing import peak_planner
-from torch._functorch._activation_checkpointing.backends import inductor_order
+from torch._functorch._activation_checkpointing import compile_hook, peak_planner
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -220,13 +220,13 @@ class TestPeakPlanner(TestCase):
     def test_inductor_keeps_the_planned_order(self):
         def net(x, *weights):
             table = x.cos()  # two layers' kernels that read it would be fused
-            for weight in weights:
-                x = x + (((x @ weight) * table).sin() @ weight) * table
+            for a, b in zip(weights[::2], weights[1::2]):
+                x = x + ((x @ a) * table @ b).sin() @ b
             return x.square().mean()
 
-        inputs = mlp_inputs(layers=6, batch=2048)
+        inputs = mlp_inputs(layers=12, batch=2048)
         kept = measured_peak(planned(net, inputs, backend="inductor")[0].run)
-        with mock.patch.object(inductor_order, "keeping_planned_order", lambda f: f):
+        with mock.patch.object(compile_hook, "planned_order", contextlib.nullcontext):
             free = measured_peak(planned(net, inputs, backend="inductor")[0].run)
         self.assertLess(kept, free)
 

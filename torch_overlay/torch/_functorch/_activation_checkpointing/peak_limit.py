@@ -11,7 +11,11 @@ _UNITS = {
     **{f"{prefix}b": 1000 ** (i + 1) for i, prefix in enumerate("kmgt")},
     **{f"{prefix}ib": 1024 ** (i + 1) for i, prefix in enumerate("kmgt")},
 }
-_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*([a-z]*)")
+# Below this, a number with no unit was more likely meant as gigabytes than as bytes.
+_SMALLEST_BARE_NUMBER = 1024
+_SIZE = re.compile(
+    r"((?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e\+?\d{1,2})?)\s*([a-z]*)"
+)
 
 
 def parse_peak_limit(value: object) -> int | None:
@@ -28,13 +32,15 @@ def parse_peak_limit(value: object) -> int | None:
             elif unit in tuple("kmgt"):
                 prefix = number + unit.upper()
                 hint = f" That could mean {prefix}B or {prefix}iB."
-            if size is not None and not match[2] and size < 1024:
+            if size is not None and not match[2] and size < _SMALLEST_BARE_NUMBER:
                 size, hint = None, " It has no unit."
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        size = float(value)
+        size = value if isinstance(value, int) else float(value)
         if 0 < size <= 1:
             size = None
             hint = " For a share of the peak, set activation_memory_budget instead."
+        elif 1 < size < _SMALLEST_BARE_NUMBER:
+            size, hint = None, " It has no unit."
     if size is None or not 1 <= size < math.inf:
         raise RuntimeError(
             "torch._functorch.config.activation_memory_peak_limit must be None, a "
@@ -56,12 +62,17 @@ def format_peak_limit(size: int) -> str:
 
 
 class PeakLimitError(RuntimeError):
-    """No plan that was found fits ``activation_memory_peak_limit``."""
+    """No plan that was found fits. ``limit`` and ``lowest`` are in bytes."""
 
-    def __init__(self, limit: int, lowest: int) -> None:
-        super().__init__(
-            f"activation_memory_peak_limit is {format_peak_limit(limit)} ({limit} "
-            "bytes), but the lowest peak that the planner can reach for this graph is "
-            f"{format_peak_limit(lowest)} ({lowest} bytes), gradients included. Set "
-            f"the limit to '{format_peak_limit(lowest)}' or more, or shrink the batch."
+    def __init__(self, limit: int, lowest: int, details: str = "") -> None:
+        super().__init__(limit, lowest, details)
+        self.limit, self.lowest, self.details = limit, lowest, details
+
+    def __str__(self) -> str:
+        limit, lowest = format_peak_limit(self.limit), format_peak_limit(self.lowest)
+        return (
+            f"activation_memory_peak_limit is {limit} ({self.limit} bytes), but the "
+            f"lowest peak that the planner can reach for this graph is {lowest} "
+            f"({self.lowest} bytes), gradients included. Set the limit to '{lowest}' "
+            f"or more, or shrink the batch.{self.details}"
         )

@@ -8,25 +8,32 @@ higher than with no budget at all. ``search`` scores plans by their peak instead
 from __future__ import annotations
 
 import functools
-import itertools
 import logging
 from typing import TYPE_CHECKING
 
 from torch._functorch import config
 
-from .backends.from_fx import GraphModel
+from .call_checks import warn_once
 from .graphs.plan import Plan
-from .peak_limit import PeakLimitError
-from .search.frontier import PeakSearch
+from .graphs.size_ranges import SizeRange
+from .graphs.sizes import GUESSED_SIZE
+from .peak_limit import format_peak_limit, PeakLimitError
+from .plan_space import PlanSpace
+from .refusal import describe_floor
 
 
 if TYPE_CHECKING:
+    from torch.fx import Node
+
     from .graphs.joint import JointGraph
-    from .memory_model.graph import Buffers
+    from .graphs.sizes import Sizes
+    from .plan_space import Option
 
 
 log = logging.getLogger(__name__)
-_graphs_limited = itertools.count(1)
+
+# Tries to find the largest sizes that fit, if the next powers of two do not.
+_SIZE_TRIES = 4
 
 
 class PeakPlanner:
@@ -34,43 +41,126 @@ class PeakPlanner:
         self.joint = joint
 
     @functools.cached_property
-    def model(self) -> GraphModel:
-        return GraphModel(self.joint)
+    def range(self) -> SizeRange:
+        return SizeRange(self.joint.graph)
 
     @functools.cached_property
-    def search(self) -> PeakSearch:
-        default = self.model.buffers(self.joint.default_plan())
-        return PeakSearch(self.model.graph, default, self._leanest_min_cut)
+    def space(self) -> PlanSpace:
+        """The plans at the sizes that are planned for: at first, the current ones."""
+        return PlanSpace(self.joint, self.range.current)
 
-    def _leanest_min_cut(self) -> Buffers:
-        with config.patch(aggressive_recomputation=True):
-            return self.model.buffers(self.joint.plan_at(1.0).saved)
+    def _as_plan(self, option: Option) -> Plan:
+        if option == self.space.default:
+            reason = "the default plan fits the limit"
+            return Plan(self.space.nodes(option), reason=reason)
+        return Plan(self.space.nodes(option), "peak")
+
+    def _for_share(self, share: float) -> Option:
+        space = self.space
+        frontier = space.frontier()
+        lowest, highest = (o.footprint.peak() for o in (frontier[0], space.default))
+        return space.best_under(lowest + int(share * (highest - lowest))) or frontier[0]
+
+    def _for_budget(self) -> Plan:
+        settings = self.joint.settings
+        if settings.solver != "peak" or settings.budget == 1:
+            return self.joint.plan_at(settings.budget)
+        return self._as_plan(self._for_share(settings.budget))
+
+    def _fit(self, space: PlanSpace, limit: int) -> Option:
+        return space.fit(lambda footprint: footprint.peak() - limit, limit)
+
+    def _widen(self, limit: int, floor: int) -> None:
+        """Plan for larger sizes if they fit too, so that the graph seldom recompiles.
+
+        ``floor`` is the lowest estimated peak at the current sizes.
+        """
+        # Shares of the way to the next powers of two, and the floor at each.
+        low, high, share = (0.0, floor), None, 1.0
+        for _ in range(_SIZE_TRIES):
+            sizes: Sizes | None = self.range.grown(share)
+            if sizes is None or sizes.values == self.space.sizes.values:
+                return
+            space = PlanSpace(self.joint, sizes)
+            floor = space.measure(self._fit(space, limit)).peak()
+            if floor <= limit:
+                self.space = space
+                if high is None:
+                    return
+                low = share, space.frontier()[0].footprint.peak()
+            else:
+                high = share, floor
+            rise = max(limit - low[1], 0) / max(high[1] - low[1], 1)
+            share = low[0] + min(rise, 1) * (high[0] - low[0])
+
+    def _warn_of_guesses(self) -> None:
+        if self.space.sizes.guessed:
+            warn_once(
+                "A size in this graph depends on its data and has no known bound, so "
+                f"the memory plan takes it to be {GUESSED_SIZE}. If it is larger, the "
+                "limit can be passed. Bound it with torch._check(size <= LARGEST)."
+            )
+        if self.range.unguarded():
+            warn_once(
+                "A size was given to mark_dynamic with a min but no max, so the memory "
+                "plan cannot guard it, and a larger batch can pass the limit. Add one."
+            )
+
+    def _fits_with_little_data(self, limit: int) -> bool:
+        """Whether only the worst case of a data-dependent size is over the limit."""
+        sizes = self.space.sizes.with_little_data()
+        if sizes is None:
+            return False
+        return PlanSpace(self.joint, sizes).frontier()[0].footprint.peak() <= limit
+
+    def _for_limit(self, limit: int) -> Plan:
+        plan, option = None, None
+        if self.joint.settings.budget != config.activation_memory_budget:
+            # The graph is annotated with a budget of its own, which stands if it fits.
+            plan = self._for_budget()
+            option = self.space.option(plan.saved)
+        if option is None or self.space.measure(option).peak() > limit:
+            plan = None
+            if (
+                self.range.is_dynamic
+                and self.space.default.footprint.peak() * 2 > limit
+            ):
+                self._widen(limit, self.space.frontier()[0].footprint.peak())
+            option = self._fit(self.space, limit)
+        plan = plan or self._as_plan(option)
+        plan.peak = self.space.measure(option).peak()
+        log.info("Planned a peak of %d bytes for a limit of %d", plan.peak, limit)
+        self._warn_of_guesses()
+        if plan.peak > limit and self._fits_with_little_data(limit):
+            warn_once(
+                "A size in this graph depends on its data. At its largest possible "
+                f"value the lowest peak is {format_peak_limit(plan.peak)}, so the "
+                "limit can be passed. Bound it with torch._check(size <= LARGEST)."
+            )
+        elif plan.peak > limit:
+            plan.error = PeakLimitError(limit, plan.peak, describe_floor(option))
+        if self.range.is_dynamic and plan.error is None:
+            slack = max(limit - plan.peak, 0)
+            self.range.guard_above(self.space.sizes, plan.peak, slack)
+            if option != self.space.default:
+                self.range.guard_below()
+        return plan
 
     def choose(self) -> Plan:
         """The plan for the peak limit if one is set, else for a share of the peak."""
-        settings = self.joint.settings
-        limit = settings.peak_limit
-        if limit is not None and next(_graphs_limited) == 2:
+        limit = self.joint.settings.peak_limit
+        return self._for_budget() if limit is None else self._for_limit(limit)
+
+    def check_agreed_plan(self, own: Plan, agreed: list[Node]) -> None:
+        """The plan that the ranks agree on saves the least, but may peak higher."""
+        limit = self.joint.settings.peak_limit
+        if limit is None or set(agreed) <= set(own.saved):
+            return
+        own.peak = self.space.measure(self.space.option(agreed)).peak()
+        if own.peak > limit:
             log.warning(
-                "activation_memory_peak_limit applies to each compiled graph on its "
-                "own, and a second graph is being planned. If they belong to one step "
-                "(graph breaks, nested regions, or blocks compiled one by one), the "
-                "step's peak can pass the limit. torch.compile(fullgraph=True) points "
-                "out graph breaks."
+                "_sync_decision_cross_ranks chose another rank's plan, which peaks at "
+                "%d bytes here, over activation_memory_peak_limit. Give every rank the "
+                "same sizes to plan for, with mark_dynamic(..., hint_override=).",
+                own.peak,
             )
-        if settings.keeps_default_plan:
-            return self.joint.plan_at(1.0)
-        search = self.search
-        if limit is None:
-            lowest = search.frontier()[0].peak
-            limit = lowest + int(settings.budget * (search.default.peak - lowest))
-        best = search.best_under(limit)
-        if best is None:
-            best = search.frontier()[0]
-            error = PeakLimitError(limit, best.peak)
-            return Plan(self.model.saved_values(best.saved), "peak", error=error)
-        log.info("Planned a peak of %d bytes for a limit of %d", best.peak, limit)
-        if best is search.default:
-            reason = "the default plan fits the limit"
-            return Plan(self.joint.default_plan(), reason=reason)
-        return Plan(self.model.saved_values(best.saved), "peak")

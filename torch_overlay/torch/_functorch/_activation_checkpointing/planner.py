@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
+
+from torch._functorch import config
 
 from .constraints import CONSTRAINTS
 from .constraints.base import SavedValues
 from .graphs.joint import compiling_with_inductor, JointGraph
 from .peak_planner import PeakPlanner
+from .ranks import first_error_of_any_rank
 from .report.graph_report import GraphReport
 from .settings import Settings
 from .settings_checks import check_settings
@@ -20,6 +23,12 @@ if TYPE_CHECKING:
 
     from .graphs.partitioner import NodeInfo
     from .graphs.plan import Plan
+
+
+def _sizing_opaque_objects() -> Any:
+    """The min-cut saves an opaque object for free, but refuses to say its size."""
+    name = "unsafe_treat_script_objects_as_zero_size"
+    return config.patch({name: True} if hasattr(config, name) else {})
 
 
 class Planner:
@@ -44,20 +53,22 @@ class Planner:
         )
         check_settings(self.joint)
         self._peak_planner = PeakPlanner(self.joint)
-        self._report = GraphReport(self._peak_planner)
+        self._report = GraphReport(self.settings)
 
     def _best_plan(self) -> Plan:
-        if not self.settings.keeps_default_plan:
-            for constraint in CONSTRAINTS:
-                constraint.prepare(self.joint)
+        for constraint in CONSTRAINTS:
+            constraint.prepare(self.joint)
         if self.settings.plans_for_peak:
             return self._peak_planner.choose()
         return self.joint.plan_at(self.settings.budget)
 
     def choose(self) -> list[Node]:
         """The nodes to save."""
-        self.plan = self._best_plan()
-        self._report.survey()
+        with _sizing_opaque_objects():
+            self.plan = self._best_plan()
+            self._report.survey(lambda: self._peak_planner.space)
+        if self.settings.peak_limit is not None:
+            self.plan.error = first_error_of_any_rank(self.joint, self.plan.error)
         if self.plan.error is not None:
             self._report.write(self.plan)
             raise self.plan.error
@@ -66,8 +77,10 @@ class Planner:
     def finish(self, tensors: list[Node], scalars: list[Node]) -> bool:
         """Repair the two lists in place. True if the backward replays a random op."""
         saved = SavedValues(tensors, scalars)
-        for constraint in CONSTRAINTS:
-            constraint.repair(self.joint, saved)
+        self._peak_planner.check_agreed_plan(self.plan, tensors)
+        with _sizing_opaque_objects():
+            for constraint in CONSTRAINTS:
+                constraint.repair(self.joint, saved)
         self.plan.saved, self.plan.repairs = saved.nodes(), saved.repairs
         self._report.write(self.plan)
         return saved.replays_random_ops

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 from torch._functorch import config
@@ -19,6 +20,14 @@ SOLVERS = (
     "ilp",
     "peak",
 )
+
+
+def _checked_report_dir(value: Any) -> Any:
+    if value is None or (value and isinstance(value, (str, PathLike))):
+        return value
+    raise RuntimeError(
+        f"activation_memory_report_dir must be a folder or None, got {value!r}"
+    )
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class Settings:
             solver=config.activation_memory_budget_solver,
             estimator=config.activation_memory_budget_runtime_estimator,
             peak_limit=parse_peak_limit(config.activation_memory_peak_limit),
-            report_dir=config.activation_memory_report_dir,
+            report_dir=_checked_report_dir(config.activation_memory_report_dir),
             exit_after_report=config.activation_memory_exit_after_report,
         )
 

@@ -12,29 +12,31 @@ from torch.utils._ordered_set import OrderedSet
 
 from ..constraints import CONSTRAINTS
 from ..constraints.base import Restrictions
-from ..graphs.joint import trace_backward
-from ..graphs.nodes import is_tensor, view_source
+from ..graphs.joint import in_forward, trace_backward
+from ..graphs.nodes import base_of, is_tensor, producer, subgraphs, view_source
 from ..graphs.partitioner import (
-    concrete_value,
+    configured_runtime,
     is_primal,
     is_tangent,
     must_be_in_backward,
     must_recompute,
-    size_of,
 )
-from ..memory_model.graph import MemoryGraph, Op, Phase
-from .costs import op_cost, op_flops
-from .inductor_fusion import fusion_headroom, predict_fusion
-from .workspace import workspace_bytes
+from ..memory_model.graph import Fusion, MemoryGraph, Op, Phase
+from .calls import Call
+from .costs import call_flops, call_seconds, op_flops
+from .inductor_fusion import predict_fusion
+from .probe import can_probe, probe_seconds, Usage
+from .workspace import kernel_usage
 
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from torch.fx import Node
+    from torch.fx import Graph, Node
 
     from ..graphs.joint import JointGraph
     from ..graphs.partitioner import NodeInfo
+    from ..graphs.sizes import Sizes
     from ..memory_model.graph import BufferId, Buffers
 
 
@@ -44,17 +46,8 @@ def _is_size(node: Node, node_info: NodeInfo) -> bool:
     return is_int and not node_info.is_required_bw(node)
 
 
-def _bytes(node: Node) -> int:
-    value = node.meta.get("val")
-    has_tensors = isinstance(value, (torch.Tensor, tuple, list))
-    return size_of(node) if has_tensors else 0
-
-
-def _layout(node: Node) -> list[int]:
-    if not is_tensor(node) or node.meta["val"].layout != torch.strided:
-        return []
-    value = concrete_value(node)
-    return [step for step, size in zip(value.stride(), value.shape) if size != 1]
+def _is_kernel(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OperatorBase)
 
 
 def _result_nodes(node: Node) -> list[Node]:
@@ -67,9 +60,14 @@ def _result_nodes(node: Node) -> list[Node]:
 class GraphModel:
     """The memory model of a joint graph, and the node behind each buffer and op."""
 
-    def __init__(self, joint: JointGraph) -> None:
-        self.joint = joint
-        self.graph = MemoryGraph()
+    def __init__(
+        self, joint: JointGraph, sizes: Sizes, room: float, caller_keeps_results: bool
+    ) -> None:
+        """``room`` is the most bytes that measuring a kernel may take."""
+        self.joint, self.sizes, self.room = joint, sizes, room
+        self._usage: dict[Call, Usage] = {}
+        self._seconds: dict[tuple[Call, bool], float] = {}
+        self.graph = MemoryGraph(caller_keeps_results=caller_keeps_results)
         self.buffer_nodes: list[Node] = []
         self.op_nodes: list[Node] = []
         self._buffers_of: dict[Node, tuple[BufferId, ...]] = {}
@@ -78,13 +76,13 @@ class GraphModel:
             constraint.restrict(joint, self.restrictions)
         self._add_nodes()
         self._mark_buffers()
+        fusions = [Fusion()] * len(self.op_nodes)
         if joint.inductor:
             fusions = predict_fusion(self.graph, self.op_nodes)
-            self.graph.ops = [
-                dataclasses.replace(op, fusion=fusion)
-                for op, fusion in zip(self.graph.ops, fusions)
-            ]
-            self.graph.headroom = fusion_headroom(self.graph)
+        self.graph.ops = list(map(self._priced, self.graph.ops, self.op_nodes, fusions))
+        # Of a forward and a backward that redoes nothing.
+        self.time = sum(op.cost for op in self.graph.ops)
+        self.flops = sum(op.flops for op in self.graph.ops)
 
     def buffers(self, nodes: Iterable[Any]) -> Buffers:
         return frozenset(b for node in nodes for b in self._buffers_of.get(node, ()))
@@ -97,32 +95,77 @@ class GraphModel:
         return [node for node in self._buffers_of if node in reads]
 
     def _add_op(self, node: Node, phase: Phase) -> dict[Node, BufferId]:
-        graph, restrictions = self.graph, self.restrictions
+        graph, size_of = self.graph, self.sizes.bytes_of
         # An op that writes in place returns its argument.
         in_place = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-        total = 0 if in_place else _bytes(node)
+        total = 0 if in_place else size_of(node)
         results = _result_nodes(node)
-        outputs = graph.add_outputs(min(_bytes(result), total) for result in results)
-        unused = max(total - graph.bytes_of(outputs), 0)
-        flops, cost = 0, 0.0
-        if phase is Phase.FORWARD and total:
-            flops = op_flops(node)
-            moved = total + sum(map(_bytes, node.all_input_nodes))
-            if node not in restrictions.pinned:
-                cost = op_cost(node, flops, moved, self.joint.settings.estimator)
+        outputs = graph.add_outputs(min(size_of(result), total) for result in results)
         op = Op(
             phase,
             inputs=tuple(sorted(self.buffers(node.all_input_nodes))),
             outputs=outputs,
-            workspace=unused + workspace_bytes(node, self.joint.inductor),
-            flops=flops,
-            cost=cost,
-            replay_bytes=restrictions.replay_bytes.get(node, 0),
+            workspace=max(total - graph.bytes_of(outputs), 0),
+            replay_bytes=self.restrictions.replay_bytes.get(node, 0),
         )
         graph.ops.append(op)
         self.op_nodes.append(node)
         self.buffer_nodes += results
         return dict(zip(results, outputs))
+
+    def _temporaries(self, node: Node, call: Call) -> Usage:
+        if bodies := subgraphs(node):
+            peak = max(map(self._peak_of_body, bodies))
+            return Usage(max(peak - self.sizes.bytes_of(node), 0))
+        if call.device().type != self.sizes.device:
+            return Usage(0)
+        if call not in self._usage:
+            self._usage[call] = kernel_usage(call, self.room)
+        return self._usage[call]
+
+    def _peak_of_body(self, body: Graph) -> int:
+        """The most that the body of a higher-order op holds, run one op at a time."""
+        live: dict[Node, int] = {}
+        peak = 0
+        for node in reversed(body.nodes):
+            for base in map(base_of, node.all_input_nodes):
+                live[base] = self.sizes.bytes_of(base) if _is_kernel(base) else 0
+                if base.target is operator.getitem:
+                    live[producer(base)] = self.sizes.bytes_of(producer(base))
+            if _is_kernel(node) and view_source(node) is None:
+                usage = self._temporaries(node, Call.of_node(self.sizes, node))
+                peak = max(peak, sum(live.values()) + usage.workspace)
+            live.pop(node, None)
+        return peak
+
+    def _time(self, node: Node, call: Call, flops: int, fused: bool) -> float:
+        estimator = self.joint.settings.estimator
+        if estimator not in ("flops", "profile"):
+            is_forward = in_forward(node, self.joint.node_info)
+            return configured_runtime(node) if is_forward else 0
+        if (call, fused) not in self._seconds or subgraphs(node):
+            timed = estimator == "profile" and not fused and can_probe(call)
+            seconds = probe_seconds(call) if timed else None
+            self._seconds[call, fused] = seconds or call_seconds(call, flops, fused)
+        return self._seconds[call, fused]
+
+    def _priced(self, op: Op, node: Node, fusion: Fusion) -> Op:
+        """``op`` with its fusion, its temporaries and its time."""
+        if not _is_kernel(node):
+            return op
+        call = Call.of_node(self.sizes, node)
+        # A loop that Inductor writes itself has no temporaries.
+        usage = Usage(0) if fusion.is_loop else self._temporaries(node, call)
+        if op.outputs:
+            self.graph.sizes[op.outputs[0]] += usage.surplus
+        flops = op_flops(node, self.sizes) if subgraphs(node) else call_flops(call)
+        return dataclasses.replace(
+            op,
+            workspace=op.workspace + usage.workspace,
+            flops=flops,
+            cost=self._time(node, call, flops, fusion.inlined_in_backward),
+            fusion=fusion,
+        )
 
     def _phases(self) -> dict[Node, Phase]:
         phases: dict[Node, Phase] = {}
@@ -134,7 +177,7 @@ class GraphModel:
                 phases[arg] is Phase.BACKWARD for arg in node.all_input_nodes
             ):
                 phases[node], backward_started = Phase.BACKWARD, True
-            elif self.joint.node_info.is_required_fw(node):
+            elif in_forward(node, self.joint.node_info):
                 phases[node] = Phase.FORWARD
             else:
                 phases[node] = Phase.HOISTABLE if backward_started else Phase.ON_DEMAND
@@ -145,7 +188,7 @@ class GraphModel:
         for node, phase in self._phases().items():
             buffers: Iterable[BufferId]
             if node.op == "placeholder":
-                size = _bytes(node) if is_tangent(node) else 0
+                size = self.sizes.bytes_of(node) if is_tangent(node) else 0
                 buffers = (self.graph.add_input(size),)
                 self.buffer_nodes.append(node)
             elif node.op != "call_function" or _is_size(node, self.joint.node_info):
@@ -161,6 +204,12 @@ class GraphModel:
                 buffers = self.graph.ops[-1].outputs
             self._buffers_of[node] = tuple(buffers)
 
+    def _layout(self, node: Node) -> list[int]:
+        if not is_tensor(node):
+            return []
+        spec = self.sizes.spec(node.meta["val"])
+        return [step for step, size in zip(spec.stride, spec.shape) if size != 1]
+
     def _gradient_copies(self) -> int:
         """They are copied one by one, but a shared buffer dies with its last view."""
         by_buffers: Counter[tuple[BufferId, ...]] = Counter()
@@ -169,11 +218,13 @@ class GraphModel:
         inputs = filter(is_primal, self.joint.node_info.inputs)
         for primal, gradient in zip(inputs, self.joint.gradients()):
             if gradient in seen:
-                repeats += _bytes(gradient)
+                repeats += self.sizes.bytes_of(gradient)
             elif gradient is not None:
                 seen.add(gradient)
-                if _layout(primal) != _layout(gradient):
-                    by_buffers[self._buffers_of[gradient]] += _bytes(gradient)
+                if self._layout(primal) != self._layout(gradient):
+                    by_buffers[self._buffers_of[gradient]] += self.sizes.bytes_of(
+                        gradient
+                    )
         return repeats + max(by_buffers.values(), default=0)
 
     def _mark_buffers(self) -> None:
@@ -196,4 +247,4 @@ class GraphModel:
         )
         graph.copied_if_saved = self.buffers(restrictions.copied_if_saved)
         for node in restrictions.copied_if_read:
-            graph.copied_if_read[self._buffers_of[node][0]] = _bytes(node)
+            graph.copied_if_read[self._buffers_of[node][0]] = self.sizes.bytes_of(node)

@@ -1,4 +1,8 @@
-"""Foresee which results Inductor stores, and which it computes inside their users."""
+"""Foresee which results Inductor stores, and which it computes inside their users.
+
+This only has to rank plans, thousands of times. ``inductor_schedule`` has the last
+word.
+"""
 
 from __future__ import annotations
 
@@ -81,12 +85,6 @@ class _Rules:
         return inlined
 
 
-def _joins_an_add(node: Node) -> bool:
-    """A matmul that is only added to something moves there, as an addmm."""
-    users = [user.target for user in node.users]
-    return aten_target(node) is aten.mm and users == [aten.add.Tensor]
-
-
 def predict_fusion(graph: MemoryGraph, op_nodes: list[Node]) -> list[Fusion]:
     """What Inductor does with each op of ``graph``."""
     rules = _Rules(graph, op_nodes)
@@ -95,7 +93,7 @@ def predict_fusion(graph: MemoryGraph, op_nodes: list[Node]) -> list[Fusion]:
     return [
         Fusion(
             inlined_in_forward=index in in_forward,
-            inlined_in_backward=index in in_backward or _joins_an_add(node),
+            inlined_in_backward=index in in_backward,
             # Its lowering asks for a buffer, which only the fusion of kernels removes.
             only_if_adjacent=aten_target(node) is prims.inductor_random,
             is_loop=index in rules.loops,
@@ -103,16 +101,3 @@ def predict_fusion(graph: MemoryGraph, op_nodes: list[Node]) -> list[Fusion]:
         )
         for index, node in enumerate(op_nodes)
     ]
-
-
-def fusion_headroom(graph: MemoryGraph) -> int:
-    """An allowance for the rules that are not followed: layout copies, kernel groups.
-
-    Measured peaks pass the bare estimate by up to about two of the activations that
-    every layer has. The third largest stands for those, since the largest two can be
-    the logits.
-    """
-    read = {b for op in graph.ops if op.phase is Phase.BACKWARD for b in op.inputs}
-    made = (b for op in graph.ops if op.phase is Phase.FORWARD for b in op.outputs)
-    sizes = sorted((graph.sizes[b] for b in made if b in read), reverse=True)
-    return sizes[2] * 3 // 2 if len(sizes) > 2 else 0

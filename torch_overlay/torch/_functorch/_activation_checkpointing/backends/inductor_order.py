@@ -1,11 +1,13 @@
 """Keep Inductor's fusions from undoing the order that a plan was made for."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._inductor.virtualized import V
 
-from ..settings import Settings
+from ..constraints.random_ops import is_random
 
 
 def _pulls_extern_kernel_ahead(scheduler: Any, a: Any, b: Any) -> bool:
@@ -40,18 +42,27 @@ class _OrderKeepingChoices:
         return allowed and not _pulls_extern_kernel_ahead(scheduler, a, b)
 
 
-def keeping_planned_order(bw_compiler: Any) -> Any:
-    """``bw_compiler``, made to keep to the plan's order if the peak planner is on."""
-    if bw_compiler is None or not Settings.read().plans_for_peak:
-        return bw_compiler
+@contextlib.contextmanager
+def planned_order() -> Iterator[None]:
+    # Other choices give other code, so they must not share a cache entry.
+    tag = f"{torch.compiler.config.cache_key_tag} in planned order"
+    with (
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        V.set_choices_handler(_OrderKeepingChoices(V.choices)),  # type: ignore[arg-type]
+    ):
+        yield
 
-    def compile_backward(*args: Any, **kwargs: Any) -> Any:
-        # Other choices give other code, so they must not share a cache entry.
-        tag = f"{torch.compiler.config.cache_key_tag} in planned order"
-        with (
-            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-            V.set_choices_handler(_OrderKeepingChoices(V.choices)),
-        ):
-            return bw_compiler(*args, **kwargs)
 
-    return compile_backward
+@contextlib.contextmanager
+def drawing_in_order(forward: torch.fx.GraphModule) -> Iterator[None]:
+    """Keep a forward's random ops in the program's order, whatever it saves.
+
+    Inductor reorders kernels for their memory, which depends on the plan. Each draw
+    would then get other numbers from the generator.
+    """
+    if sum(map(is_random, forward.graph.nodes)) < 2:
+        yield
+        return
+    options = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
+    with torch._inductor.config.patch(options), planned_order():
+        yield

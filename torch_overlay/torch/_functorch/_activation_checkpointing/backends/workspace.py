@@ -1,156 +1,111 @@
-"""Temporary memory that an ATen kernel takes beside its results.
+"""The temporaries that a kernel takes beside its operands and its results.
 
-These rules come from profiling single ops on the CPU. What cuDNN and cuBLAS take
-depends on the algorithm that they pick at run time, and is not modelled.
+They are measured, since they depend on the device, the library, the dtype and the
+layout. A call that is too large to run is measured at two smaller sizes. Rules stand in
+only where nothing can run: on a device that is not there, or for an op with effects.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch.fx.node import map_arg
 
-from ..graphs.nodes import is_tensor
-from ..graphs.partitioner import concrete_value, size_of
+from ..graphs.nodes import is_collective
+from ..graphs.sizes import TensorSpec
+from .costs import call_flops
+from .probe import can_probe, probe_memory, Usage
 
 
 if TYPE_CHECKING:
-    from torch.fx import Node
+    from .calls import Call
 
 
-aten = torch.ops.aten
+# A CPU runs a call of this many bytes and FLOPs in about a tenth of a second. A larger
+# one is cut down to a quarter of that, since it then runs twice.
+_CPU_BYTES, _CPU_FLOPS = 2**27, 2**33
+# A size this small is more likely a kernel's width or a dimension's number than a
+# length.
+_SMALL = 8
 
-_NEED_CONTIGUOUS_INPUTS = (
-    aten._log_softmax,
-    aten._log_softmax_backward_data,
-    aten._safe_softmax,
-    aten._softmax,
-    aten._softmax_backward_data,
-    aten.embedding_dense_backward,
-    aten.native_group_norm,
-    aten.native_group_norm_backward,
-    aten.native_layer_norm,
-    aten.native_layer_norm_backward,
-)
-_CPU_ATTENTION = (
-    aten._scaled_dot_product_flash_attention_for_cpu,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward,
-)
-# How many temporaries of the size of their first argument these take on the CPU.
-_TEMPORARIES = {
-    aten.binary_cross_entropy: 1,
-    aten.binary_cross_entropy_with_logits: 2,
-    aten.huber_loss: 1,
-    aten.logsumexp: 1,
-    aten.mse_loss: 2,
-    aten.native_batch_norm_backward: 1,
-    aten.native_dropout: 1,
-    aten.native_dropout_backward: 1,
-    aten.smooth_l1_loss: 2,
-    aten.soft_margin_loss: 1,
-    aten.soft_margin_loss_backward: 2,
-}
-# Their CPU kernels convert operands to the result's dtype first.
-_CONVERT_INPUTS = (
-    *(aten.add, aten.sub, aten.mul, aten.div, aten.maximum, aten.minimum),
-    *(aten.sum, aten.cumsum),
-)
+# Kernels are the same for every graph. The key holds the number of threads.
+_measured: dict[tuple[Call, int], Usage | None] = {}
 
 
-def _is_channels_last(node: Node) -> bool:
-    value = concrete_value(node)
-    return value.dim() > 3 and value.stride(1) == 1 and not value.is_contiguous()
+def _by_rule(call: Call) -> Usage:
+    name, operands = str(call.target), call.operands()
+    if "attention_backward" in name and call.is_builtin():
+        # It sums dq in float32. Under GQA, it makes dk and dv for every query head.
+        query, key = operands[1:3]
+        grouped = math.prod(key.shape[1:3]) < math.prod(query.shape[1:3])
+        rows = math.prod(query.shape[:-1])
+        sums = 4 * rows * (query.shape[-1] + 1)
+        return Usage(sums + (2 * query.nbytes if grouped else 0))
+    if call.is_builtin() or is_collective(call.target):
+        return Usage(0)
+    return Usage(sum(spec.nbytes for spec in call.outputs()))
 
 
-def _copies(nodes: list[Node]) -> int:
-    strided = [node for node in nodes if not concrete_value(node).is_contiguous()]
-    return sum(map(size_of, strided))
+def _resized(spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    """A tensor of another shape, with its dimensions in the same order in memory."""
+    stride, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda d: (spec.stride[d], -d)):
+        if spec.stride[dim]:
+            stride[dim], step = step, step * shape[dim]
+    return spec._replace(shape=shape, stride=tuple(stride))
 
 
-def _blocked(image: torch.Tensor) -> int:
-    """The bytes of a copy in oneDNN's layout, which pads the channels to 16."""
-    padded = -(-image.size(1) // 16) * 16
-    return image.size(0) * padded * image.shape[2:].numel() * image.element_size()
+def _halved(call: Call) -> Call | None:
+    """The call with one length halved wherever it occurs: the batch, or the longest."""
+    shapes = [spec.shape for spec in call.operands() + call.outputs() if spec.shape]
+    length = max((size for shape in shapes for size in shape), default=0)
+    if length <= _SMALL:
+        return None
+    if len(shapes[0]) > 2 and shapes[0][0] > _SMALL:
+        length = shapes[0][0]
+
+    def halve(value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            return _resized(value, tuple(map(halve, value.shape)))
+        return length // 2 if type(value) is int and value == length else value
+
+    return call.map(halve)
 
 
-def _unfolded(
-    operands: list[torch.Tensor], options: Any, kernel: str, forward: bool
-) -> int:
-    """ATen's own convolutions copy every patch of the image into a matrix."""
-    output, image, weight = operands
-    stride, padding, _, transposed, _, groups = options
-    patches = (image if transposed else output).shape[2:].numel()
-    columns = patches * weight.shape[1:].numel() * image.element_size()
-    if weight.shape[2:].numel() == 1 and set(stride) == {1} and not any(padding):
-        columns = 0
-    if kernel in ("Slow2d", "Slow3d") or (forward and kernel == "SlowTranspose2d"):
-        columns *= image.size(0)  # the others take one sample at a time
-    # Groups are cut out, run one by one, and joined.
-    parts = (image.numel() + output.numel()) * image.element_size()
-    return columns + (parts if groups > 1 else 0)
+def _measure(call: Call) -> Usage | None:
+    key = call, torch.get_num_threads()
+    if key not in _measured:
+        _measured[key] = probe_memory(call)
+    return _measured[key]
 
 
-def _convolution(node: Node, tensors: list[Node], channels_last: bool) -> int:
-    forward = node.target is aten.convolution.default
-    output, image, weight = (node, *tensors[:2]) if forward else tensors[:3]
-    args: Any = node.args
-    options: Any = map_arg(
-        args[3:9] if forward else args[4:10], lambda n: n.meta["val"].node.hint or 0
+def _is_within(call: Call, room: float, share: float = 1) -> bool:
+    if call.device().type == "cpu":
+        if call_flops(call) > _CPU_FLOPS * share:
+            return False
+        room = min(room, _CPU_BYTES * share)
+    return call.traffic() <= room
+
+
+def _extrapolated(call: Call, room: float) -> Usage | None:
+    small = _halved(call)
+    while small is not None and not _is_within(small, room, share=0.25):
+        small = _halved(small)
+    if small is None or (smaller := _halved(small)) is None:
+        return None
+    high, low = _measure(small), _measure(smaller)
+    if high is None or low is None:
+        return None
+    steps = (call.traffic() - small.traffic()) / (
+        small.traffic() - smaller.traffic() or 1
     )
-    operands = list(map(concrete_value, (output, image, weight)))
-    with image.meta["val"].fake_mode:
-        kernel = torch._C._select_conv_backend(*operands[1:], None, *options).name
-    if kernel.startswith("Slow"):
-        copies = 0 if channels_last else _copies(tensors[: 2 if forward else 3])
-        return copies + _unfolded(operands, options, kernel, forward)
-
-    # oneDNN reorders each operand into a blocked layout, and the result back.
-    weights = size_of(weight)
-    if channels_last or _is_channels_last(image) or _is_channels_last(weight):
-        as_given = forward or channels_last or _is_channels_last(output)
-        return weights + (0 if as_given else size_of(output))
-    copies = _copies(tensors[: 2 if forward else 3])
-    inputs, outputs = _blocked(concrete_value(image)), _blocked(concrete_value(output))
-    stride, _, _, transposed = options[:4]
-    if concrete_value(image).size(1) <= 3 and (forward or not args[10][0]):
-        inputs = 0  # the first layer's kernel reads a few channels as they are
-    if forward:
-        padding = outputs - size_of(output)
-        return copies + max(inputs + weights + padding, outputs) + transposed * outputs
-    strided = any(step != 1 for step in stride)
-    return copies + inputs + weights + (max(inputs, outputs) if strided else outputs)
+    return Usage(*(a + math.ceil(max(a - b, 0) * steps) for a, b in zip(high, low)))
 
 
-def workspace_bytes(node: Node, inductor: bool) -> int:
-    op = getattr(node.target, "overloadpacket", None)
-    tensors = [
-        arg for arg in node.args if isinstance(arg, torch.fx.Node) and is_tensor(arg)
-    ]
-    if op is None or not tensors or tensors[0].meta["val"].layout != torch.strided:
-        return 0
-    on_cpu = tensors[0].meta["val"].device.type == "cpu"
-    if on_cpu and op in (aten.convolution, aten.convolution_backward):
-        # Inductor lays 2-d convolutions out channels last.
-        flat = tensors[0].meta["val"].dim() == 4
-        return _convolution(node, tensors, inductor and flat)
-    if op in _CPU_ATTENTION:
-        # Each thread holds two float32 blocks of scores.
-        queries, keys = (concrete_value(t).size(-2) for t in (tensors[0], tensors[2]))
-        rows = min(queries, 256 if queries >= 768 else 64)
-        return torch.get_num_threads() * 8 * rows * min(keys, 512)
-    if inductor:
-        return 0
-    if op in _NEED_CONTIGUOUS_INPUTS:
-        mask = concrete_value(node).numel() if op is aten._safe_softmax else 0
-        return _copies(tensors) + mask
-    if op in (aten.mm, aten.addmm):
-        # BLAS takes a matrix or its transpose, but not a broadcast one.
-        return _copies([t for t in tensors[-2:] if 0 in concrete_value(t).stride()])
-    if on_cpu and op in _TEMPORARIES:
-        return _TEMPORARIES[op] * size_of(tensors[0])
-    if on_cpu and op in _CONVERT_INPUTS and is_tensor(node):
-        dtype = node.meta["val"].dtype
-        others = [t for t in tensors if t.meta["val"].dtype != dtype]
-        return sum(concrete_value(t).numel() for t in others) * dtype.itemsize
-    return 0
+def kernel_usage(call: Call, room: float = math.inf) -> Usage:
+    """``room`` is the most bytes that the operands and results of a probe may take."""
+    if not can_probe(call):
+        return _by_rule(call)
+    usage = _measure(call) if _is_within(call, room) else None
+    return usage or _extrapolated(call, room) or _by_rule(call)

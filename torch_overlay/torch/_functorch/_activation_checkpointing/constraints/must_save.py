@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from torch._functorch import config
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graphs.joint import in_forward
+from ..graphs.nodes import is_collective
 from ..graphs.partitioner import must_be_in_forward, must_recompute
 from .base import Constraint
 
@@ -30,8 +32,7 @@ def must_save_reason(node: Node, node_info: NodeInfo) -> str | None:
     if node.op != "call_function" or not in_forward(node, node_info):
         return None
     if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
-        namespace = getattr(node.target, "namespace", None)
-        return "collective" if namespace == "_c10d_functional" else "marked MUST_SAVE"
+        return "collective" if is_collective(node.target) else "marked MUST_SAVE"
     if must_recompute(node):
         return None
     if must_be_in_forward(node):
@@ -43,6 +44,16 @@ def must_save_reason(node: Node, node_info: NodeInfo) -> str | None:
 
 
 class MustSave(Constraint):
+    def prepare(self, joint: JointGraph) -> None:
+        if joint.settings.keeps_default_plan:
+            return
+        if config.unsafe_allow_optimization_of_collectives:
+            return
+        # The partitioner tags the collectives of one namespace only.
+        for node in joint.graph.nodes:
+            if is_collective(node.target) and not must_recompute(node):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
     def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
         for node in joint.graph.nodes:
             if reason := must_save_reason(node, joint.node_info):

@@ -38,31 +38,39 @@ def _has_tag(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
-def _argument(node: Node, name: str) -> Any:
-    target: Any = node.target
+def _argument(target: Any, args: Any, kwargs: Any, name: str) -> Any:
     for index, argument in enumerate(target._schema.arguments):
         if argument.name == name:
-            if index < len(node.args):
-                return node.args[index]
-            return node.kwargs.get(name, argument.default_value)
+            if index < len(args):
+                return args[index]
+            return kwargs.get(name, argument.default_value)
     return None
+
+
+def _draws(target: Any, args: Any, kwargs: Any) -> bool:
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    # Attention carries the tag even with dropout off, and a custom op seldom has it.
+    if (rate := _argument(target, args, kwargs, "dropout_p")) is not None:
+        return rate != 0
+    return _has_tag(target)
 
 
 def is_random(node: Node) -> bool:
     """Whether ``node`` draws random numbers, itself or in an op or graph it wraps."""
-    if _has_tag(node.target):
-        # Attention carries the tag even with dropout off.
-        return _argument(node, "dropout_p") != 0
     if not isinstance(node.target, torch._ops.HigherOrderOperator):
-        return False
-    return any(map(_has_tag, node.args)) or any(
-        is_random(inner) for graph in subgraphs(node) for inner in graph.nodes
-    )
+        return _draws(node.target, node.args, node.kwargs)
+    return any(
+        _draws(wrapped, node.args[index + 1 :], node.kwargs)
+        for index, wrapped in enumerate(node.args)
+    ) or any(is_random(inner) for graph in subgraphs(node) for inner in graph.nodes)
 
 
 def replay_state_bytes(node: Node, inductor: bool) -> int | None:
     """What a replay of this random op keeps; None if it must be saved instead."""
-    if not _has_tag(node.target) or _argument(node, "generator") is not None:
+    if not _has_tag(node.target):
+        return None
+    if _argument(node.target, node.args, node.kwargs, "generator") is not None:
         return None
     results = pytree.tree_leaves(node.meta.get("val"))
     on_cpu = all(r.device.type == "cpu" for r in results if isinstance(r, torch.Tensor))
@@ -101,6 +109,8 @@ def _forward_draws(joint: JointGraph) -> dict[Node, int | None]:
 
 class RandomOps(Constraint):
     def prepare(self, joint: JointGraph) -> None:
+        if joint.settings.keeps_default_plan:
+            return
         # An op that only the backward reads could run in either pass. Moving it would
         # shift every later draw, so it stays where the default plan has it.
         if movable := list(filter(is_random, joint.node_info.unclaimed_nodes)):

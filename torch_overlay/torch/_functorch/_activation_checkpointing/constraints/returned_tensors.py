@@ -13,7 +13,7 @@ import torch
 from torch.utils._ordered_set import OrderedSet
 
 from ..graphs.joint import trace_backward
-from ..graphs.nodes import base_of, is_tensor, view_source
+from ..graphs.nodes import base_of, is_tensor, on_copy, view_source
 from .base import Constraint
 
 
@@ -32,15 +32,6 @@ def _bases(nodes: Iterable[Any]) -> OrderedSet[Node]:
     return OrderedSet(b for b in bases if is_tensor(b) and b.op == "call_function")
 
 
-def _on_copy(node: Node, copies: dict[Node, Node]) -> Node:
-    """The same view as ``node``, but of the copy of its base."""
-    if node not in copies:
-        source: Any = view_source(node)
-        moved = _on_copy(source, copies)
-        copies[node] = node.graph.node_copy(node, lambda n: moved if n is source else n)
-    return copies[node]
-
-
 def _editable_results(joint: JointGraph) -> OrderedSet[Node]:
     """The bases of the results that a plan could save, but the default does not."""
     ops = (n for n in joint.graph.nodes if n.op != "output" and not view_source(n))
@@ -51,9 +42,9 @@ def _editable_results(joint: JointGraph) -> OrderedSet[Node]:
 
 class ReturnedTensors(Constraint):
     def prepare(self, joint: JointGraph) -> None:
-        # If the default plan is needed, it has to be cut before a repair edits the
-        # graph.
-        _editable_results(joint)
+        if not joint.settings.keeps_default_plan:
+            # This cuts the default plan, which a repair's edits would change.
+            _editable_results(joint)
 
     def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
         restrictions.copied_if_saved |= _editable_results(joint)
@@ -75,5 +66,5 @@ class ReturnedTensors(Constraint):
                 copies[base].meta["val"] = copy(value, value)
             for index, result in enumerate(joint.results()):
                 if isinstance(result, torch.fx.Node) and base_of(result) in shared:
-                    outputs[index] = _on_copy(result, copies)
+                    outputs[index] = on_copy(result, copies)
         graph.output_node().args = (outputs,)

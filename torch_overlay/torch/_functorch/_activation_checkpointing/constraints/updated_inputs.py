@@ -3,6 +3,10 @@
 In the joint graph an input always stands for its old contents. But saving an input
 saves a reference, and by the time of the backward the forward's update has landed in
 that very tensor. This happens to BatchNorm statistics, moving averages and queues.
+
+Two other kinds of input may not be recomputed from. One that the backward updates has
+changed by the time of a second backward, as under delayed scaling. And autograd refuses
+to save one that was made in inference mode.
 """
 
 from __future__ import annotations
@@ -13,14 +17,17 @@ import torch
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graphs.joint import trace_backward
-from ..graphs.nodes import base_of, is_tensor, view_source
+from ..graphs.nodes import base_of, is_tensor, on_copy, view_source
 from ..graphs.partitioner import must_recompute, size_of
 from .base import Constraint
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from torch.fx import Graph, Node
 
     from ..graphs.joint import JointGraph
@@ -28,6 +35,10 @@ if TYPE_CHECKING:
 
 
 aten = torch.ops.aten
+
+# A key of the joint module's ``meta``: which arguments were made in inference mode.
+INFERENCE_INPUTS = "inference_inputs"
+_UPDATED_BY_BACKWARD = "input that the backward updates"
 
 
 def _whole(descriptor: Any) -> Any:
@@ -45,7 +56,7 @@ def _written(node: Node) -> Any:
 
 
 def _unsavable_inputs(joint: JointGraph) -> dict[Node, str]:
-    """The inputs that the forward writes: in the graph or in the runtime's epilogue."""
+    """The inputs that the backward may not recompute from, each with the reason."""
     joint_graph, node_info = joint.graph, joint.node_info
     forward = (n for n in joint_graph.nodes if not node_info.is_required_bw(n))
     written = list(filter(None, map(_written, forward)))
@@ -55,26 +66,44 @@ def _unsavable_inputs(joint: JointGraph) -> dict[Node, str]:
         for descriptor in map(_whole, pytree.tree_leaves(descriptors))
         if hasattr(descriptor, "mutated_input")
     ]
-    return {
-        node: "updated input"
-        for node in node_info.inputs
-        if is_tensor(node)
-        and (node in written or _whole(node.meta.get("desc")) in in_epilogue)
-    }
+    from_inference = joint.module.meta.get(INFERENCE_INPUTS, ())
+    reasons = dict.fromkeys(_updated_by_backward(joint), _UPDATED_BY_BACKWARD)
+    for node in filter(is_tensor, node_info.inputs):
+        if node in written or _whole(node.meta.get("desc")) in in_epilogue:
+            reasons[node] = "updated input"
+        elif getattr(node.meta.get("desc"), "idx", None) in from_inference:
+            reasons[node] = "inference tensor"
+    return reasons
+
+
+def _updated_by_backward(joint: JointGraph) -> list[Node]:
+    written = map(_written, joint.node_info.required_bw_nodes)
+    return [node for node in written if node and node.op == "placeholder"]
+
+
+def _is_from_backward(node: Node, joint: JointGraph) -> bool:
+    """Whether eager runs ``node`` in the backward, even if it needs no gradient."""
+    info = joint.node_info
+    is_tagged = node.meta.get("partitioner_tag") == "is_backward"
+    return info.is_required_bw(node) or (is_tagged and not info.is_required_fw(node))
 
 
 def _reads(user: Node, value: Node) -> bool:
     return _written(user) is not value or value in user.args[1:]
 
 
-def _snapshot(source: Node, users: list[Node]) -> Node:
+def _snapshot(source: Node, aliases: list[Node], readers: Iterable[Node]) -> Node:
+    """A copy of ``source``, which the ``readers`` of its ``aliases`` read instead."""
     graph = source.graph
     last_input = graph.find_nodes(op="placeholder")[-1]
     with graph.inserting_after(last_input if source.op == "placeholder" else source):
         copy = graph.call_function(aten.clone.default, (source,))
     copy.meta["val"] = source.meta["val"].detach().clone()
-    for user in users:
-        user.replace_input_with(source, copy)
+    copies = {source: copy}
+    for reader in sorted(readers):
+        with graph.inserting_before(reader):
+            for alias in filter(aliases.__contains__, reader.all_input_nodes):
+                reader.replace_input_with(alias, on_copy(alias, copies))
     return copy
 
 
@@ -106,6 +135,8 @@ def _stop_reading(
             for alias in aliases
             for user in alias.users
             if user in runs and user not in aliases and _reads(user, alias)
+            # The backward's own update has to start from the latest contents.
+            if why != _UPDATED_BY_BACKWARD or not _is_from_backward(user, joint)
         }
 
     def forward_scalar(node: Node) -> str | None:
@@ -124,11 +155,24 @@ def _stop_reading(
     if savable and sum(map(size_of, readers)) <= size_of(base):
         saved.pin(joint, readers.get)
     else:
-        users = [user for user in base.users if user in runs and _reads(user, base)]
-        saved.add(_snapshot(base, users), why)
+        saved.add(_snapshot(base, aliases, readers), why)
 
 
 class UpdatedInputs(Constraint):
+    def prepare(self, joint: JointGraph) -> None:
+        # The min-cut could move the backward's update into the forward.
+        stack = _updated_by_backward(joint)
+        while stack:
+            for user in stack.pop().users:
+                movable = not joint.node_info.is_required_bw(user)
+                if (
+                    movable
+                    and _is_from_backward(user, joint)
+                    and not must_recompute(user)
+                ):
+                    user.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+                    stack.append(user)
+
     def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
         restrictions.copied_if_read.update(_unsavable_inputs(joint))
 

@@ -149,9 +149,11 @@ class JointGraph:
         node_info.default_cuts.update(
             (options, moved(cut)) for options, cut in info.default_cuts.items()
         )
+        module = _LazyGraphModule(self.module, graph)
+        module.meta = self.module.meta
         return dataclasses.replace(
             self,
-            module=_LazyGraphModule(self.module, graph),
+            module=module,
             node_info=node_info,
             _default_plan=self._default_plan and moved(self._default_plan),
         )

@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from torch.fx import Graph, Node
 
 
+aten = torch.ops.aten
+
+# Their schemas hide from autograd that they return views.
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+
+
 def is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
@@ -32,7 +38,7 @@ def view_source(node: Node) -> Node | None:
     op = producer(node)
     target: Any = op.target
     if isinstance(target, torch._ops.OpOverload) and (
-        target.is_view or target is torch.ops.aten._unsafe_view.default
+        target.is_view or target.overloadpacket in _UNDECLARED_VIEWS
     ):
         return node.all_input_nodes[0] if node.all_input_nodes else None
     return None
@@ -50,3 +56,22 @@ def subgraphs(node: Node) -> list[Graph]:
     names = [str(arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"]
     bodies = [getattr(node.graph.owning_module, name, None) for name in names]
     return [body.graph for body in bodies if isinstance(body, torch.fx.GraphModule)]
+
+
+def on_copy(node: Node, copies: dict[Node, Node]) -> Node:
+    """The same view as ``node``, but of the copy of its base. It joins ``copies``."""
+    if node not in copies:
+        source: Any = view_source(node)
+        on_copy(source, copies)
+        copies[node] = node.graph.node_copy(node, lambda n: copies.get(n, n))
+    return copies[node]
+
+
+def is_collective(target: Any) -> bool:
+    """Whether an op talks to other ranks, in whichever namespace it is defined."""
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace == "aten":
+        return False
+    names = (argument.name for argument in target._schema.arguments)
+    return "c10d" in target.namespace or any(
+        name in ("group_name", "process_group") for name in names
+    )

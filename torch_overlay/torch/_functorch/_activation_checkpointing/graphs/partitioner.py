@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch._functorch import partitioners
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 
 NodeInfo = partitioners.NodeInfo
@@ -21,6 +20,8 @@ must_be_in_backward = partitioners._must_be_in_backward
 must_be_in_forward = partitioners._must_be_in_forward
 must_recompute = partitioners.must_recompute
 size_of = partitioners._size_of
+_extract = partitioners._extract_fwd_bwd_modules
+_raise_getitems = partitioners.raise_getitems
 
 
 def configured_runtime(node: Node) -> float:
@@ -28,9 +29,16 @@ def configured_runtime(node: Node) -> float:
     return partitioners.estimate_runtime(node)
 
 
-def concrete_value(node: Node) -> Tensor:
-    """The node's fake tensor, with size hints in place of symbols; adds no guard."""
-    value = node.meta["val"]
-    if value._has_symbolic_sizes_strides:
-        return partitioners._remove_symbols_without_guarding(value, 4096)
-    return value
+def split(
+    module: GraphModule, tensors: list[Node], scalars: list[Node], num_fwd_outputs: int
+) -> tuple[GraphModule, GraphModule]:
+    """The forward and the backward that the partitioner would make of a plan."""
+    forward, backward = _extract(
+        module, tensors, scalars, num_fwd_outputs=num_fwd_outputs
+    )
+    if partitioners.has_recomputable_rng_ops(module):
+        forward, backward = partitioners.functionalize_rng_ops(
+            module, forward, backward, len(scalars)
+        )
+    backward = partitioners.reordering_to_mimic_autograd_engine(backward)
+    return _raise_getitems(forward), _raise_getitems(backward)

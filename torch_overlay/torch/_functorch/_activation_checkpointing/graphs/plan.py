@@ -26,6 +26,8 @@ class Plan:
     solver: Any = None
     reason: str | None = None
     knapsack: Knapsack | None = None
+    # Its peak, if that was checked against a limit.
+    peak: int | None = None
     # Why it may not run. It is then the plan that came closest.
     error: Exception | None = None
     # The saved nodes that a repair added, each with the reason.

@@ -54,9 +54,10 @@ class Op:
     outputs: tuple[BufferId, ...]
     # Bytes held only while it runs: its temporaries, and results that nothing uses.
     workspace: int = 0
-    # These three are 0 outside the forward. They are the price of redoing the op.
     flops: int = 0
+    # Its time, in any unit. A plan's cost is that of the ops that it redoes.
     cost: float = 0
+    # The generator state that is kept if the op is redone.
     replay_bytes: int = 0
     fusion: Fusion = Fusion()
 
@@ -80,8 +81,8 @@ class MemoryGraph:
     copied_if_saved: Buffers = frozenset()
     # What autograd takes afterwards, to give each input a gradient with its strides.
     gradient_copies: int = 0
-    # Bytes allowed at all times for what the backend does unforeseen.
-    headroom: int = 0
+    # Whether the results count during the backward, as if the caller kept them.
+    caller_keeps_results: bool = True
 
     def add_input(self, size: int = 0) -> BufferId:
         self.sizes.append(size)

@@ -8,7 +8,7 @@ forward op is redone just before the first op that needs it, as
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple, TYPE_CHECKING
 
 from .graph import INPUT, OpId, Phase
 
@@ -32,12 +32,25 @@ class Schedule:
     last_use: dict[BufferId, Position]
 
 
+class Footprint(NamedTuple):
+    """The bytes that one call of a graph takes."""
+
+    forward: int  # at the forward's peak
+    held: int  # between the passes, for the backward's sake
+    backward: int  # at the backward's peak
+
+    def peak(self, other_calls: float = 0) -> int:
+        """The peak, while this many other calls of the graph await their backward."""
+        return max(self.forward, self.backward) + int(other_calls * self.held)
+
+
 @dataclass
 class Estimate:
     saved: Buffers  # only the buffers that the backward reads
     redone: dict[OpId, None]  # ascending
     forward: Schedule
     backward: Schedule
+    footprint: Footprint
     peak: int
     cost: float
 
@@ -45,8 +58,8 @@ class Estimate:
 class Simulator:
     """Estimates a plan, given as the buffers to save, in time linear in the graph."""
 
-    def __init__(self, graph: MemoryGraph) -> None:
-        self.graph = graph
+    def __init__(self, graph: MemoryGraph, other_calls: float = 0) -> None:
+        self.graph, self.other_calls = graph, other_calls
         ops = graph.ops
         self._forward = graph.ops_in(Phase.FORWARD)
         self._backward = graph.ops_in(Phase.BACKWARD, Phase.HOISTABLE)
@@ -71,7 +84,10 @@ class Simulator:
             for i, op in enumerate(ops)
             if op.fusion.inlined_in_backward
         }
-        outliving = graph.results | graph.tangents | graph.gradients
+        self._kept_results = (
+            graph.results if graph.caller_keeps_results else frozenset()
+        )
+        outliving = self._kept_results | graph.tangents | graph.gradients
         self._at_the_end = graph.gradient_copies + graph.bytes_of(outliving)
 
     def _ancestors(
@@ -170,28 +186,35 @@ class Simulator:
         )
 
         # Generator states and copies of inputs are charged from the forward's start.
-        extra = graph.headroom + sum(ops[index].replay_bytes for index in redone)
+        extra = sum(ops[index].replay_bytes for index in redone)
         extra += sum(size for b, size in graph.copied_if_read.items() if b in read)
         hoisted = self._ancestors(saved, frozenset(), {INPUT, *self._forward})
-        outliving = saved | graph.results
         forward = self._schedule(
             sorted(self._forward + hoisted),
             extra,
             frozenset(),
-            outliving,
+            saved | graph.results,
             self._inlined_in_forward,
         )
         # A result that is saved is returned as a copy, and so may die in the backward.
         copied = saved & graph.copied_if_saved
-        held = extra + graph.bytes_of((*outliving, *copied, *graph.tangents))
-        kept = graph.gradients | ((saved & graph.results) - copied)
-        backward = self._schedule(order, held, saved, kept, self._inlined_in_backward)
+        held = extra + graph.bytes_of(saved)
+        shared = (saved & self._kept_results) - copied
+        start = held + graph.bytes_of((*(self._kept_results - shared), *graph.tangents))
+        kept = graph.gradients | shared
+        backward = self._schedule(order, start, saved, kept, self._inlined_in_backward)
         spent = 0
         for position, index in enumerate(order):  # a state dies with its replay
             backward.memory[position] -= spent
             spent += ops[index].replay_bytes
         if order:
             backward.memory[-1] = max(backward.memory[-1], self._at_the_end)
-        peak = max(held, self._at_the_end, *forward.memory, *backward.memory)
+        returned = held + graph.bytes_of((*(graph.results - saved), *copied))
+        footprint = Footprint(
+            max(returned, max(forward.memory, default=0)),
+            held,
+            max(start, self._at_the_end, *backward.memory),
+        )
         cost = sum(ops[index].cost for index in redone)
-        return Estimate(saved, redone, forward, backward, peak, cost)
+        peak = footprint.peak(self.other_calls)
+        return Estimate(saved, redone, forward, backward, footprint, peak, cost)

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import logging
 import os
 import time
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,10 +14,21 @@ from torch._guards import CompileContext
 from torch._logging import trace_structured
 
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 
 
-def write_report(setting: object, kind: str, body: dict[str, Any]) -> None:
+@contextlib.contextmanager
+def logging_failure() -> Iterator[None]:
+    """A report must not stop a run that would otherwise train."""
+    try:
+        yield
+    except Exception:
+        log.warning("A memory report could not be made", exc_info=True)
+
+
+def write_report(setting: Any, kind: str, body: dict[str, Any]) -> None:
     distributed = (
         torch.distributed.is_available() and torch.distributed.is_initialized()
     )
@@ -36,10 +49,6 @@ def write_report(setting: object, kind: str, body: dict[str, Any]) -> None:
         metadata_fn=lambda: {"name": "activation_memory_report", "encoding": "json"},
         payload_fn=lambda: text,
     )
-    if not setting or not isinstance(setting, (str, os.PathLike)):
-        raise RuntimeError(
-            f"activation_memory_report_dir must be a folder or None, got {setting!r}"
-        )
     folder = os.path.expanduser(setting)
     # Compile ids and process ids repeat across runs and hosts; the last part does not.
     stem = f"graph{graph.replace('/', '.')}-rank{rank}-{uuid.uuid4().hex[:8]}"
@@ -52,6 +61,6 @@ def write_report(setting: object, kind: str, body: dict[str, Any]) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             os.remove(path + ".tmp")
-        raise RuntimeError(
-            f"Cannot write to activation_memory_report_dir {folder!r}: {error}"
-        ) from error
+        log.warning(
+            "Cannot write to activation_memory_report_dir %r: %s", folder, error
+        )

@@ -9,13 +9,20 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch._functorch import config
 
+from ..graphs.names import op_name
 from ..graphs.partitioner import size_of
-from .files import write_report
-from .summary import op_name, PlanSummary
+from ..refusal import input_shapes, returned_bytes_note
+from .files import logging_failure, write_report
+from .summary import limit_rows, PlanSummary
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..graphs.joint import JointGraph
     from ..graphs.plan import Knapsack, Plan
+    from ..plan_space import PlanSpace
+    from ..settings import Settings
 
 
 log = logging.getLogger(__name__)
@@ -42,77 +49,86 @@ def knapsack_fields(knapsack: Knapsack) -> dict[str, Any]:
     }
 
 
+def _stock_plans(joint: JointGraph) -> dict[float, Plan]:
+    plans = {}
+    with config.patch(
+        activation_memory_budget_solver="dp", visualize_memory_budget_pareto=False
+    ):
+        for budget in _STOCK_BUDGETS:
+            try:
+                plans[budget] = joint.plan_at(budget)
+            except Exception:
+                log.warning("The report leaves out budget %s", budget, exc_info=True)
+    return plans
+
+
+def survey(space: PlanSpace) -> dict[str, Any]:
+    """The fields that do not depend on the chosen plan."""
+    default, stock = PlanSummary(space, space.default), _stock_plans(space.joint)
+    # The items are the same at every budget; the capacity is the chosen plan's alone.
+    posed = next((plan.knapsack for plan in stock.values() if plan.knapsack), None)
+    return {
+        "inductor": space.joint.inductor,
+        "input_shapes": input_shapes(space.model),
+        "forward_flops": space.forward_flops,
+        "default_plan": default.totals(),
+        "default_timeline": default.timeline(),
+        "limits": limit_rows(space),
+        "frontier": [PlanSummary(space, o).totals() for o in space.frontier()],
+        "stock": [
+            {"budget": budget, **PlanSummary(space, space.option(p.saved)).totals()}
+            for budget, p in stock.items()
+        ],
+        "knapsack": posed and {**knapsack_fields(posed), "max_memory": None},
+    }
+
+
+def describe(space: PlanSpace, plan: Plan) -> dict[str, Any]:
+    """The fields on a finished plan, whose nodes may be those of a copy."""
+    settings, model = space.joint.settings, space.model
+    summary = PlanSummary(space, space.option(model.joint.named(plan.saved), model))
+    totals = summary.totals()
+    fields = {
+        "settings": {
+            "activation_memory_budget": _plain(settings.budget),
+            "activation_memory_budget_solver": _plain(settings.solver),
+            "activation_memory_budget_runtime_estimator": _plain(settings.estimator),
+            "activation_memory_peak_limit": _plain(config.activation_memory_peak_limit),
+        },
+        "solver": {"ran": _plain(plan.solver), "reason": plan.reason},
+        "error": plan.error and str(plan.error),
+        "plan": {**totals, "peak_bytes": plan.peak or totals["peak_bytes"]},
+        "tensors": summary.tensors({n.name: why for n, why in plan.repairs.items()}),
+        "at_peak": summary.at_peak(),
+        "timeline": summary.timeline(),
+        "note": returned_bytes_note(model, totals["peak_bytes"]),
+    }
+    if plan.knapsack is not None:
+        fields["knapsack"] = knapsack_fields(plan.knapsack)
+    return fields
+
+
 class GraphReport:
-    """``survey`` before the plan's repairs edit the graph, and ``write`` after them."""
+    """``survey`` before the plan's repairs edit the graph, and ``write`` after them.
 
-    def __init__(self, peak_planner: Any) -> None:
-        self._planner, self._joint = peak_planner, peak_planner.joint
-        self._settings = self._joint.settings
+    Neither fails a compile: what goes wrong in them is logged.
+    """
 
-    def _stock_plans(self) -> dict[float, Plan]:
-        plans = {}
-        with config.patch(
-            activation_memory_budget_solver="dp", visualize_memory_budget_pareto=False
-        ):
-            for budget in _STOCK_BUDGETS:
-                try:
-                    plans[budget] = self._joint.plan_at(budget)
-                except Exception:
-                    # A plan that nobody asked for must not fail the user's compile.
-                    log.warning(
-                        "The report leaves out budget %s", budget, exc_info=True
-                    )
-        return plans
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._fields: dict[str, Any] = {}
 
-    def survey(self) -> None:
-        if self._settings.report_dir is None:
-            return
-        summary = self._summary = PlanSummary(self._planner.model, self._planner.search)
-        default, stock = summary.search.default.saved, self._stock_plans()
-        # The items are the same at every budget; the capacity is the chosen plan's
-        # alone.
-        posed = next((p.knapsack for p in stock.values() if p.knapsack), None)
-        self._fields = {
-            "forward_flops": summary.forward_flops,
-            "default_plan": summary.totals(default),
-            "default_timeline": summary.timeline(default),
-            "limits": summary.limits(),
-            "frontier": summary.frontier(),
-            "stock": [
-                {"budget": budget, **summary.totals(summary.model.buffers(plan.saved))}
-                for budget, plan in stock.items()
-            ],
-            "knapsack": posed and {**knapsack_fields(posed), "max_memory": None},
-        }
+    def survey(self, get_space: Callable[[], PlanSpace]) -> None:
+        if self._settings.report_dir is not None:
+            with logging_failure():
+                self._space = get_space()
+                self._fields = survey(self._space)
 
     def write(self, plan: Plan) -> None:
-        settings = self._settings
-        if settings.report_dir is None:
+        if not self._fields:
             return
-        summary = self._summary
-        saved = summary.model.buffers(plan.saved)
-        if plan.knapsack is not None:
-            self._fields["knapsack"] = knapsack_fields(plan.knapsack)
-        report = {
-            "inductor": self._joint.inductor,
-            "settings": {
-                "activation_memory_budget": _plain(settings.budget),
-                "activation_memory_budget_solver": _plain(settings.solver),
-                "activation_memory_budget_runtime_estimator": _plain(
-                    settings.estimator
-                ),
-                "activation_memory_peak_limit": _plain(
-                    config.activation_memory_peak_limit
-                ),
-            },
-            "solver": {"ran": _plain(plan.solver), "reason": plan.reason},
-            "error": plan.error and str(plan.error),
-            "plan": summary.totals(saved),
-            "tensors": summary.tensors(saved, plan.repairs),
-            "at_peak": summary.at_peak(saved),
-            "timeline": summary.timeline(saved),
-            **self._fields,
-        }
-        write_report(settings.report_dir, "training", report)
-        if settings.exit_after_report and plan.error is None:
+        with logging_failure():
+            fields = {**self._fields, **describe(self._space, plan)}
+            write_report(self._settings.report_dir, "training", fields)
+        if self._settings.exit_after_report and plan.error is None:
             raise SystemExit(0)

@@ -121,31 +121,35 @@ def find_candidates(
 
 
 def accept_candidates(
-    candidates: list[Candidate],
-    estimate: Estimate,
-    limit: int,
+    candidates: list[Candidate], estimate: Estimate, limit: int, other_calls: float = 0
 ) -> list[Candidate]:
     """The most valuable ``candidates`` that keep ``estimate`` under ``limit``."""
     memory = estimate.forward.memory + estimate.backward.memory
+    limit -= int(other_calls * estimate.footprint.held)
+
+    def bytes_at(candidate: Candidate, time: int) -> int:
+        calls = other_calls + (candidate.start <= time < candidate.stop)
+        return math.ceil(calls * candidate.size)
+
     for attempt in itertools.count():
         change = [0] * (len(memory) + 1)
         for candidate in candidates:
+            change[0] += int(other_calls * candidate.size)
             change[candidate.start] += candidate.size
             change[candidate.stop] -= candidate.size
         totals = list(map(operator.add, memory, itertools.accumulate(change)))
         if (highest := max(totals)) <= limit:
             break
         time = totals.index(highest)
-        rivals = [o for o in candidates if o.start <= time < o.stop and o.size]
-        candidates = [
-            o for o in candidates if not (o.start <= time < o.stop and o.size)
-        ]
+        rivals = [c for c in candidates if bytes_at(c, time)]
+        candidates = [c for c in candidates if not bytes_at(c, time)]
         if not rivals:
             break
         room = limit - memory[time]
         if room > 0 and attempt < _MOST_KNAPSACKS:
-            unit = max(math.gcd(*(o.size for o in rivals)), room // _GRID_CELLS)
-            weights = [-(-candidate.size // unit) for candidate in rivals]
-            kept = solve_knapsack(weights, [o.gain for o in rivals], room // unit)
+            sizes = [bytes_at(rival, time) for rival in rivals]
+            unit = max(math.gcd(*sizes), room // _GRID_CELLS)
+            weights = [-(-size // unit) for size in sizes]
+            kept = solve_knapsack(weights, [c.gain for c in rivals], room // unit)
             candidates += [rivals[index] for index in kept]
     return candidates

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from ..memory_model.graph import Buffers, MemoryGraph
-    from ..memory_model.simulator import Estimate
+    from ..memory_model.simulator import Estimate, Footprint
 
 
 # The cut points' own estimate is rough, so cuts are made for these multiples of the
@@ -54,6 +54,7 @@ class ScoredPlan(NamedTuple):
     peak: int
     cost: float
     saved: Buffers
+    footprint: Footprint
 
 
 class PeakSearch:
@@ -62,18 +63,24 @@ class PeakSearch:
         graph: MemoryGraph,
         default_plan: Buffers,
         lean_plan: Callable[[], Buffers],
+        other_calls: float = 0,
     ) -> None:
         self.graph = graph
         self._lean_plan = lean_plan
-        self.estimate = Simulator(graph)
-        self.default = self._as_plan(self.estimate(default_plan))
+        self.estimate = Simulator(graph, other_calls)
+        self.default = self.score(default_plan)
         # Peaks ascending and costs descending; all peaks are below the default's.
         self._frontier: list[ScoredPlan] = []
         self._searched = False
 
     @staticmethod
     def _as_plan(estimate: Estimate) -> ScoredPlan:
-        return ScoredPlan(estimate.peak, estimate.cost, estimate.saved)
+        return ScoredPlan(
+            estimate.peak, estimate.cost, estimate.saved, estimate.footprint
+        )
+
+    def score(self, saved: Buffers) -> ScoredPlan:
+        return self._as_plan(self.estimate(saved))
 
     def _consider(self, estimate: Estimate) -> None:
         frontier, plan = self._frontier, self._as_plan(estimate)
@@ -89,13 +96,14 @@ class PeakSearch:
 
     def _fill(self, estimate: Estimate, limit: int) -> Estimate:
         """Use the room under ``limit``. Each round sees the room that the last made."""
+        other_calls = self.estimate.other_calls
         for flops_only in (True, False):
             margin = 0
             for _ in range(_FILL_ROUNDS):
                 candidates = find_candidates(self.graph, estimate, flops_only)
-                if not (
-                    taken := accept_candidates(candidates, estimate, limit - margin)
-                ):
+                room = limit - margin
+                taken = accept_candidates(candidates, estimate, room, other_calls)
+                if not taken:
                     break
                 filled = self.estimate(
                     estimate.saved.union(*(o.buffers for o in taken))
@@ -108,13 +116,14 @@ class PeakSearch:
 
     def _evict(self, estimate: Estimate, limit: int) -> Estimate | None:
         """Get under ``limit`` by giving up what is cheapest to rebuild, per byte."""
-        sizes = self.graph.sizes
+        sizes, other_calls = self.graph.sizes, self.estimate.other_calls
         for _ in range(_EVICTION_ROUNDS):
             memory, order = estimate.backward.memory, estimate.backward.order
             if (excess := estimate.peak - limit) <= 0 or not order:
                 break
             # Dropping what is read before the peak would only have it rebuilt by then.
-            before = order[: memory.index(max(memory)) + 1]
+            # That still helps if other calls hold it too.
+            before = [] if other_calls else order[: memory.index(max(memory)) + 1]
             read = self.graph.pinned.union(*(self.graph.ops[i].inputs for i in before))
             prices = {
                 buffer: self.estimate.rebuild_cost(estimate, buffer) / sizes[buffer]
@@ -124,7 +133,7 @@ class PeakSearch:
             dropped = []
             for buffer in sorted(prices, key=prices.__getitem__):
                 dropped.append(buffer)
-                if (excess := excess - sizes[buffer]) <= 0:
+                if (excess := excess - int(sizes[buffer] * (1 + other_calls))) <= 0:
                     break
             estimate = self.estimate(estimate.saved.difference(dropped))
         return estimate if estimate.peak <= limit else None
@@ -134,6 +143,7 @@ class PeakSearch:
         lowest = cuts.lowest_peak()
         plans = dict.fromkeys(cuts.plan(lowest * factor) for factor in _CUT_PEAKS)
         bases = [self.estimate(plan) for plan in plans if plan is not None]
+        bases.append(self.estimate(frozenset()))
         base = min(bases, key=lambda base: base.peak)
         lean = self.estimate(self._lean_plan())
         # The min-cut redoes costly ops that it does not know, such as CPU attention.

@@ -1,0 +1,120 @@
+"""The sizes that a plan is made for, and the guards that keep larger ones from it.
+
+A graph with dynamic shapes is planned for sizes somewhat above the current ones, so
+that it seldom recompiles. The guards then bound the number of elements of its tensors,
+not its symbols: a short, wide batch can share a plan with a long, narrow one.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import sympy
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+
+from .nodes import view_source
+from .sizes import Sizes, tensors_of
+
+
+if TYPE_CHECKING:
+    from torch.fx import Graph
+
+
+def bytes_by_growth(graph: Graph, sizes: Sizes) -> dict[sympy.Expr, int]:
+    """The bytes that the graph allocates, by the expression that they grow with."""
+    totals: Counter[sympy.Expr] = Counter()
+    for node in graph.nodes if sizes.values else ():
+        if view_source(node) is None:
+            for value in tensors_of(node):
+                if not isinstance(numel := value.numel(), int):
+                    expr = numel.node.expr
+                    unbacked = expr.free_symbols - sizes.values.keys()
+                    expr = expr.xreplace(
+                        {s: sympy.Integer(sizes.of(s)) for s in unbacked}
+                    )
+                    if expr.free_symbols:
+                        size = sizes.of(expr) * value.dtype.itemsize
+                        totals[expr.as_coeff_Mul()[1]] += size
+    return {expr: size for expr, size in totals.items() if size}
+
+
+class SizeRange:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.current = Sizes(graph)
+        self._env = self.current.shape_env
+        # Dynamo refuses to narrow a range that was given to mark_dynamic.
+        self._fixed = self._marked_symbols() if self.current.values else set()
+        if self._fixed:
+            ends = {s: self.current.upper_bound(s) for s in self._fixed}
+            self.current = Sizes(graph, {s: end for s, end in ends.items() if end})
+        self.is_dynamic = bool(bytes_by_growth(graph, self.current))
+
+    def _marked_symbols(self) -> set[sympy.Symbol]:
+        return {
+            symbol
+            for tracked in self._env.tracked_fakes or ()
+            for size, constraint in zip(
+                getattr(tracked.fake, "shape", ()),
+                getattr(tracked.symbolic_context, "constraint_sizes", None) or (),
+            )
+            if isinstance(constraint, StrictMinMaxConstraint) and type(size) is not int
+            for symbol in size.node.expr.free_symbols & self.current.values.keys()
+        }
+
+    def unguarded(self) -> bool:
+        """Whether a size may grow without bound, and yet cannot be guarded."""
+        return any(self.current.upper_bound(s) is None for s in self._fixed)
+
+    def at(self, wanted: dict[sympy.Symbol, int]) -> Sizes | None:
+        """Those sizes, unless the graph is not valid for them."""
+        values = {
+            symbol: size
+            if symbol in self._fixed
+            else min(
+                wanted.get(symbol, size), self.current.upper_bound(symbol) or 2**62
+            )
+            for symbol, size in self.current.values.items()
+        }
+        changed = {s for s in values if values[s] != self.current.values[s]}
+        if not changed:
+            return self.current
+        numbers = {symbol: sympy.Integer(size) for symbol, size in values.items()}
+        for guard in self._env.guards:
+            relevant = guard.expr.free_symbols & changed
+            if relevant and guard.expr.xreplace(numbers) is sympy.false:
+                return None
+        return Sizes(self._graph, values)
+
+    def grown(self, share: float) -> Sizes | None:
+        """This share of the way from the current sizes to the next powers of two."""
+        return self.at(
+            {
+                symbol: size + int(share * ((1 << (size - 1).bit_length()) - size))
+                for symbol, size in self.current.values.items()
+            }
+        )
+
+    def guard_above(self, sizes: Sizes, peak: int, slack: int) -> None:
+        """Admit only sizes at which a plan takes ``slack`` more than its ``peak``."""
+        totals = bytes_by_growth(self._graph, sizes)
+        # Half of the slack goes to tensors so small that it lets them grow far more.
+        small = {expr for expr, size in totals.items() if size * len(totals) < peak}
+        spare = slack / 2 if small else slack
+        for expr, size in totals.items():
+            growth = spare / (size * len(small) if expr in small else max(peak, 1))
+            if not expr.free_symbols <= self._fixed:
+                self._env.evaluate_expr(
+                    sympy.Le(expr, int(sizes.of(expr) * (1 + growth)))
+                )
+
+    def guard_below(self) -> None:
+        """Leave batches of half the size to another plan, which can redo less."""
+        totals = bytes_by_growth(self._graph, self.current)
+        expr = max(totals, key=totals.__getitem__)
+        actual = int(expr.xreplace(self.current.hints))
+        if self._fixed.isdisjoint(expr.free_symbols) and actual == self.current.of(
+            expr
+        ):
+            self._env.evaluate_expr(sympy.Ge(expr, actual // 2))

@@ -1,0 +1,154 @@
+"""Numbers for a graph's symbolic sizes, so that its memory can be counted in bytes."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import sympy
+import torch
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils import _pytree as pytree
+
+
+if TYPE_CHECKING:
+    from torch.fx import Graph, Node
+
+
+# What the partitioner takes a data-dependent size to be, for want of any bound.
+GUESSED_SIZE = 4096
+# An upper bound beyond this only says that the size fits an integer type.
+_NO_BOUND = 2**31 - 2
+# CUDA's caching allocator rounds every block up to a multiple of this.
+_BLOCK_BYTES = 512
+# Each of these returns at most one row for each element that it is given.
+_SELECTING = ("nonzero", "masked_select", "unique")
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def distinct_bytes(self) -> int:
+        """Like ``nbytes``, but a broadcast element counts once."""
+        sizes = (size for size, step in zip(self.shape, self.stride) if step)
+        return math.prod(sizes) * self.dtype.itemsize
+
+    def empty(self, device: torch.device | str | None = None) -> torch.Tensor:
+        options: Any = {"dtype": self.dtype, "device": device or self.device}
+        return torch.empty_strided(self.shape, self.stride, **options)
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [v for v in pytree.tree_leaves(value) if isinstance(v, torch.Tensor)]
+
+
+def limited_device(graph: Graph) -> str:
+    """The kind of device that a limit applies to: an accelerator, if one is used."""
+    kinds = (value.device.type for node in graph.nodes for value in tensors_of(node))
+    return next((kind for kind in kinds if kind != "cpu"), "cpu")
+
+
+class Sizes:
+    """A value for each symbol of one graph. Nothing here adds a guard."""
+
+    def __init__(self, graph: Graph, chosen: dict[sympy.Symbol, int] | None = None):
+        """The symbols that are not ``chosen`` take the sizes of the compiling call."""
+        inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+        self.shape_env: Any = getattr(detect_fake_mode(inputs), "shape_env", None)
+        self.device = limited_device(graph)
+        # The sizes in the call that is being compiled.
+        hints = getattr(self.shape_env, "backed_var_to_val", None)
+        self.hints = (
+            getattr(self.shape_env, "var_to_val", {}) if hints is None else hints
+        )
+        # The sizes that the inputs decide.
+        self.values: dict[sympy.Symbol, int] = {}
+        # Those that depend on data, and those among them that had to be guessed.
+        self._data_dependent: dict[sympy.Symbol, int] = {}
+        self.guessed: set[sympy.Symbol] = set()
+        self._known: dict[sympy.Expr, int] = {}
+        for value in inputs:
+            if isinstance(value, (torch.Tensor, torch.SymInt)):
+                for symbol in free_symbols(value):
+                    if hint := self._hint(symbol):
+                        self.values[symbol] = (chosen or {}).get(symbol, hint)
+        for node in graph.nodes:
+            for symbol in node.meta.get("unbacked_bindings") or ():
+                self._data_dependent[symbol] = self._bound(symbol, node)
+
+    def _hint(self, symbol: sympy.Symbol) -> int:
+        """The larger of the size in this call and the user's hint; 0 for neither."""
+        override = getattr(self.shape_env, "var_to_hint_override", {}).get(symbol, 0)
+        return max(int(self.hints.get(symbol, 0)), override) if symbol.is_integer else 0
+
+    def upper_bound(self, symbol: sympy.Symbol) -> int | None:
+        known = self.shape_env.var_to_range.get(symbol)
+        return int(known.upper) if known and known.upper < _NO_BOUND else None
+
+    def _bound(self, symbol: sympy.Symbol, node: Node) -> int:
+        if size := self._hint(symbol) or self.upper_bound(symbol):
+            return size
+        if any(name in str(node.target) for name in _SELECTING):
+            return self.of(node.all_input_nodes[0].meta["val"].numel())
+        if node.target is torch.ops.aten.index.Tensor:  # by a mask
+            return self.of(node.all_input_nodes[-1].meta["val"].numel())
+        return 0
+
+    def with_little_data(self) -> Sizes | None:
+        """These sizes with the data-dependent ones at 2; None if there are none."""
+        unhinted = [s for s in self._data_dependent if not self._hint(s)]
+        little = copy.copy(self)
+        little._data_dependent = {**self._data_dependent, **dict.fromkeys(unhinted, 2)}
+        little._known = {}
+        return little if unhinted else None
+
+    def _value(self, symbol: sympy.Symbol) -> int:
+        if symbol in self.values:
+            return self.values[symbol]
+        size = self._data_dependent.get(symbol) or self._hint(symbol)
+        if not (size := size or self.upper_bound(symbol) or 0):
+            self.guessed.add(symbol)
+        return size or GUESSED_SIZE
+
+    def of(self, size: Any) -> int:
+        """The value of an int, a SymInt or an expression."""
+        if isinstance(size, int):
+            return size
+        expr = size.node.expr if isinstance(size, torch.SymInt) else size
+        if expr not in self._known:
+            values = {s: sympy.Integer(self._value(s)) for s in expr.free_symbols}
+            self._known[expr] = int(expr.xreplace(values))
+        return self._known[expr]
+
+    def spec(self, tensor: torch.Tensor) -> TensorSpec:
+        shape = tuple(map(self.of, tensor.shape))
+        strided = tensor.layout == torch.strided
+        stride = tuple(map(self.of, tensor.stride())) if strided else ()
+        return TensorSpec(shape, stride, tensor.dtype, tensor.device)
+
+    def allocated(self, nbytes: int, device: torch.device) -> int:
+        """What a block of ``nbytes`` takes from the device that is limited."""
+        if device.type != self.device:
+            return 0
+        block = 1 if device.type == "cpu" else _BLOCK_BYTES
+        return -(-nbytes // block) * block
+
+    def bytes_of(self, node: Node) -> int:
+        """What the node's results would take from that device, if none is a view."""
+        return sum(
+            self.allocated(self.of(value.numel()) * value.dtype.itemsize, value.device)
+            for value in tensors_of(node)
+        )
