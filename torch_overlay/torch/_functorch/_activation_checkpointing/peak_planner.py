@@ -53,7 +53,8 @@ class PeakPlanner:
         if option == self.space.default:
             reason = "the default plan fits the limit"
             return Plan(self.space.nodes(option), reason=reason)
-        return Plan(self.space.nodes(option), "peak")
+        joint = None if option.model is self.space.model else option.model.joint
+        return Plan(self.space.nodes(option), "peak", joint=joint)
 
     def _for_share(self, share: float) -> Option:
         space = self.space
@@ -118,7 +119,7 @@ class PeakPlanner:
         if self.joint.settings.budget != config.activation_memory_budget:
             # The graph is annotated with a budget of its own, which stands if it fits.
             plan = self._for_budget()
-            option = self.space.option(plan.saved)
+            option = self.space.option(plan.saved, self.space.model_of(plan))
         if option is None or self.space.measure(option).peak() > limit:
             plan = None
             if (

@@ -13,7 +13,9 @@ from .backends.from_fx import GraphModel
 from .backends.inductor_schedule import InductorSchedule
 from .call_checks import warn_once
 from .memory_model.graph import Phase
+from .ranks import exchanges_plans
 from .search.frontier import PeakSearch
+from .slicing.variants import Variants
 
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from torch.fx import Node
 
     from .graphs.joint import JointGraph
+    from .graphs.plan import Plan
     from .graphs.sizes import Sizes
     from .memory_model.graph import Buffers
     from .memory_model.simulator import Footprint
@@ -58,6 +61,7 @@ class PlanSpace:
     ) -> None:
         self.joint, self.sizes = joint, sizes
         self.model = GraphModel(joint, sizes, room, caller_keeps_results)
+        self._rewritten: dict[object, GraphModel] = {}
         self._searches: dict[tuple[GraphModel, float], PeakSearch] = {}
         self._measured: dict[tuple[GraphModel, Buffers], Footprint] = {}
         graph = self.model.graph
@@ -76,8 +80,8 @@ class PlanSpace:
         if (model, other_calls) not in self._searches:
             self._searches[model, other_calls] = PeakSearch(
                 model.graph,
-                model.buffers(self.joint.default_plan()),
-                lambda: model.buffers(self._leanest_min_cut),
+                model.buffers(model.joint.default_plan()),
+                lambda: model.buffers(model.joint.named(self._leanest_min_cut)),
                 other_calls,
             )
         return self._searches[model, other_calls]
@@ -99,14 +103,33 @@ class PlanSpace:
         redone = self.search(option.model).estimate(option.saved).redone
         return option.model.flops - self.model.flops + sum(ops[i].flops for i in redone)
 
-    def _models(self) -> Iterator[GraphModel]:
+    def models(self) -> Iterator[GraphModel]:
+        """The graph as it is, and then any rewrites of it. They are made on demand."""
         yield self.model
+        if self.joint.settings.slicing and not exchanges_plans(self.joint):
+            yield from self._sliced_models()
+
+    @functools.cached_property
+    def _slicings(self) -> Variants:
+        return Variants(self.joint, self.sizes)
+
+    def _sliced_models(self) -> Iterator[GraphModel]:
+        room, keeps = self.model.room, self.model.graph.caller_keeps_results
+        for counts in self._slicings.counts:
+            if counts not in self._rewritten:
+                joint = self._slicings.build(counts)
+                self._rewritten[counts] = GraphModel(joint, self.sizes, room, keeps)
+            yield self._rewritten[counts]
+
+    def model_of(self, plan: Plan) -> GraphModel:
+        models = self._rewritten.values()
+        return next((m for m in models if m.joint is plan.joint), self.model)
 
     def frontier(self, other_calls: float = 0) -> list[Option]:
         """Peaks ascending and times descending, up to the default plan."""
         options = [
             self._scored(model, plan)
-            for model in self._models()
+            for model in self.models()
             for plan in self.search(model, other_calls).frontier()
         ]
         highest = self.default.footprint.peak(other_calls)
@@ -123,10 +146,12 @@ class PlanSpace:
         if self.default.footprint.peak(other_calls) <= limit:
             return self.default
         best = None
-        for model in self._models():
+        for model in self.models():
             if plan := self.search(model, other_calls).best_under(limit):
                 option = self._scored(model, plan)
-                best = option if best is None or option.time < best.time else best
+                if best is not None and option.time >= best.time:
+                    break  # a later one would be slower still
+                best = option
         return best
 
     def measure(self, option: Option) -> Footprint:

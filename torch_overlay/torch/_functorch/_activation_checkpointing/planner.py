@@ -72,6 +72,8 @@ class Planner:
         if self.plan.error is not None:
             self._report.write(self.plan)
             raise self.plan.error
+        if self.plan.joint is not None:
+            self.joint.adopt(self.plan.joint)
         return list(self.plan.saved)
 
     def finish(self, tensors: list[Node], scalars: list[Node]) -> bool:

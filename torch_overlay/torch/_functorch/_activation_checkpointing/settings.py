@@ -37,6 +37,7 @@ class Settings:
     solver: Any
     estimator: Any
     peak_limit: int | None
+    slicing: bool
     report_dir: Any
     exit_after_report: bool
 
@@ -47,6 +48,7 @@ class Settings:
             solver=config.activation_memory_budget_solver,
             estimator=config.activation_memory_budget_runtime_estimator,
             peak_limit=parse_peak_limit(config.activation_memory_peak_limit),
+            slicing=config.activation_memory_slicing,
             report_dir=_checked_report_dir(config.activation_memory_report_dir),
             exit_after_report=config.activation_memory_exit_after_report,
         )

@@ -12,7 +12,7 @@ from torch.utils._ordered_set import OrderedSet
 
 from ..constraints import CONSTRAINTS
 from ..constraints.base import Restrictions
-from ..graphs.joint import in_forward, trace_backward
+from ..graphs.joint import in_forward, NEVER_SAVED, trace_backward
 from ..graphs.nodes import base_of, is_tensor, producer, subgraphs, view_source
 from ..graphs.partitioner import (
     configured_runtime,
@@ -242,6 +242,7 @@ class GraphModel:
             buffer
             for index in graph.ops_in(Phase.FORWARD)
             if not must_recompute(self.op_nodes[index])
+            if NEVER_SAVED not in self.op_nodes[index].meta
             for buffer in graph.ops[index].outputs
             if is_tensor(nodes[buffer])
         )

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
 
 from .nodes import is_tensor, producer
+from .partitioner import is_tangent, must_be_in_backward
 from .plan import Knapsack, Plan
 
 
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 # A key of ``meta``, on an op that has to run in the forward though no output needs it.
 RUNS_IN_FORWARD = "runs_in_forward"
+# Another, on a node that the peak planner may not save.
+NEVER_SAVED = "never_saved"
 
 
 def in_forward(node: Node, node_info: NodeInfo) -> bool:
@@ -84,6 +87,8 @@ class JointGraph:
     inductor: bool
     # The partitioner's own choice of a plan: ``choose_saved_values_set``.
     min_cut: Callable[..., list[Node]]
+    # The spans that this graph runs in slices, as the report describes them.
+    sliced: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     _default_plan: list[Node] | None = None
 
     @property
@@ -133,7 +138,6 @@ class JointGraph:
         new: dict[Node, Node] = {}
         for node in self.graph.nodes:
             new[node] = graph.node_copy(node, new.__getitem__)
-            new[node].name = node.name
             new[node].dist_from_bw = getattr(node, "dist_from_bw", 0)  # type: ignore[attr-defined]
 
         def moved(nodes: Any) -> Any:
@@ -157,6 +161,38 @@ class JointGraph:
             node_info=node_info,
             _default_plan=self._default_plan and moved(self._default_plan),
         )
+
+    def reclassify(self, forward: Iterable[Node]) -> None:
+        """After a rewrite: ``forward`` and all that it needs make up the forward."""
+        self.graph.eliminate_dead_code()
+        nodes, info = list(self.graph.nodes), self.node_info
+        required_fw, from_tangents = (
+            OrderedSet(forward) & OrderedSet(nodes),
+            OrderedSet(),
+        )
+        for node in reversed(nodes):
+            if node in required_fw:
+                required_fw.update(node.all_input_nodes)
+        for node in nodes:
+            follows = not from_tangents.isdisjoint(node.all_input_nodes)
+            if follows or is_tangent(node) or must_be_in_backward(node):
+                from_tangents.add(node)
+        required_bw = from_tangents | OrderedSet(filter(None, self.gradients()))
+        fields = {
+            "_required_fw_nodes": required_fw,
+            "required_bw_nodes": required_bw,
+            "tangents_closure": from_tangents,
+            "unclaimed_nodes": OrderedSet(nodes) - required_fw - required_bw,
+            "fw_order": {n: i for i, n in enumerate(nodes) if n in required_fw},
+        }
+        known = {name: value for name, value in fields.items() if hasattr(info, name)}
+        self.node_info = dataclasses.replace(info, **known)
+        self._default_plan = self.named(self.default_plan())
+
+    def adopt(self, other: JointGraph) -> None:
+        """Become a rewritten copy, inside the module that the partitioner holds."""
+        self.module.graph, self.node_info = other.graph, other.node_info
+        self.sliced, self._default_plan = other.sliced, other.default_plan()
 
     def named(self, nodes: Iterable[Node]) -> list[Node]:
         """This graph's nodes for those of a copy or an original, where it has them."""

@@ -26,6 +26,8 @@ class Plan:
     solver: Any = None
     reason: str | None = None
     knapsack: Knapsack | None = None
+    # The rewritten graph that its nodes belong to, if it is not the original.
+    joint: Any = None
     # Its peak, if that was checked against a limit.
     peak: int | None = None
     # Why it may not run. It is then the plan that came closest.

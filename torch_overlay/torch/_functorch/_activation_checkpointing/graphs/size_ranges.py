@@ -11,7 +11,6 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 import sympy
-from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 
 from .nodes import view_source
 from .sizes import Sizes, tensors_of
@@ -44,24 +43,11 @@ class SizeRange:
         self._graph = graph
         self.current = Sizes(graph)
         self._env = self.current.shape_env
-        # Dynamo refuses to narrow a range that was given to mark_dynamic.
-        self._fixed = self._marked_symbols() if self.current.values else set()
+        self._fixed = self.current.marked
         if self._fixed:
             ends = {s: self.current.upper_bound(s) for s in self._fixed}
             self.current = Sizes(graph, {s: end for s, end in ends.items() if end})
         self.is_dynamic = bool(bytes_by_growth(graph, self.current))
-
-    def _marked_symbols(self) -> set[sympy.Symbol]:
-        return {
-            symbol
-            for tracked in self._env.tracked_fakes or ()
-            for size, constraint in zip(
-                getattr(tracked.fake, "shape", ()),
-                getattr(tracked.symbolic_context, "constraint_sizes", None) or (),
-            )
-            if isinstance(constraint, StrictMinMaxConstraint) and type(size) is not int
-            for symbol in size.node.expr.free_symbols & self.current.values.keys()
-        }
 
     def unguarded(self) -> bool:
         """Whether a size may grow without bound, and yet cannot be guarded."""
@@ -105,9 +91,7 @@ class SizeRange:
         for expr, size in totals.items():
             growth = spare / (size * len(small) if expr in small else max(peak, 1))
             if not expr.free_symbols <= self._fixed:
-                self._env.evaluate_expr(
-                    sympy.Le(expr, int(sizes.of(expr) * (1 + growth)))
-                )
+                self.current.require(sympy.Le(expr, int(sizes.of(expr) * (1 + growth))))
 
     def guard_below(self) -> None:
         """Leave batches of half the size to another plan, which can redo less."""
@@ -117,4 +101,4 @@ class SizeRange:
         if self._fixed.isdisjoint(expr.free_symbols) and actual == self.current.of(
             expr
         ):
-            self._env.evaluate_expr(sympy.Ge(expr, actual // 2))
+            self.current.require(sympy.Ge(expr, actual // 2))

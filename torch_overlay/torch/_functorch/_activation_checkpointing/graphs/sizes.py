@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import sympy
 import torch
 from torch._guards import detect_fake_mode
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, StrictMinMaxConstraint
 from torch.utils import _pytree as pytree
 
 
@@ -62,7 +63,7 @@ def limited_device(graph: Graph) -> str:
 
 
 class Sizes:
-    """A value for each symbol of one graph. Nothing here adds a guard."""
+    """A value for each symbol of one graph. Only ``require`` adds a guard."""
 
     def __init__(self, graph: Graph, chosen: dict[sympy.Symbol, int] | None = None):
         """The symbols that are not ``chosen`` take the sizes of the compiling call."""
@@ -88,6 +89,20 @@ class Sizes:
         for node in graph.nodes:
             for symbol in node.meta.get("unbacked_bindings") or ():
                 self._data_dependent[symbol] = self._bound(symbol, node)
+
+    @functools.cached_property
+    def marked(self) -> set[sympy.Symbol]:
+        """Those given a range with ``mark_dynamic``, which no guard may narrow."""
+        return {
+            symbol
+            for tracked in getattr(self.shape_env, "tracked_fakes", None) or ()
+            for size, constraint in zip(
+                getattr(tracked.fake, "shape", ()),
+                getattr(tracked.symbolic_context, "constraint_sizes", None) or (),
+            )
+            if isinstance(constraint, StrictMinMaxConstraint) and type(size) is not int
+            for symbol in size.node.expr.free_symbols & self.values.keys()
+        }
 
     def _hint(self, symbol: sympy.Symbol) -> int:
         """The larger of the size in this call and the user's hint; 0 for neither."""
@@ -132,6 +147,16 @@ class Sizes:
             values = {s: sympy.Integer(self._value(s)) for s in expr.free_symbols}
             self._known[expr] = int(expr.xreplace(values))
         return self._known[expr]
+
+    def least(self, size: sympy.Expr) -> int:
+        """The lowest value that a guard may demand of ``size``: that of this call."""
+        ranges = self.shape_env.var_to_range
+        lowest = {s: ranges[s].lower for s in self.marked}
+        return int(size.xreplace(lowest).xreplace(self.hints))
+
+    def require(self, condition: sympy.Basic) -> None:
+        """Guard on a condition that holds for this call."""
+        self.shape_env.evaluate_expr(condition)
 
     def spec(self, tensor: torch.Tensor) -> TensorSpec:
         shape = tuple(map(self.of, tensor.shape))

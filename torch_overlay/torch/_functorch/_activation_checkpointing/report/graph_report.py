@@ -85,7 +85,7 @@ def survey(space: PlanSpace) -> dict[str, Any]:
 
 def describe(space: PlanSpace, plan: Plan) -> dict[str, Any]:
     """The fields on a finished plan, whose nodes may be those of a copy."""
-    settings, model = space.joint.settings, space.model
+    settings, model = space.joint.settings, space.model_of(plan)
     summary = PlanSummary(space, space.option(model.joint.named(plan.saved), model))
     totals = summary.totals()
     fields = {
@@ -99,6 +99,7 @@ def describe(space: PlanSpace, plan: Plan) -> dict[str, Any]:
         "error": plan.error and str(plan.error),
         "plan": {**totals, "peak_bytes": plan.peak or totals["peak_bytes"]},
         "tensors": summary.tensors({n.name: why for n, why in plan.repairs.items()}),
+        "sliced": model.joint.sliced,
         "at_peak": summary.at_peak(),
         "timeline": summary.timeline(),
         "note": returned_bytes_note(model, totals["peak_bytes"]),

@@ -1,0 +1,254 @@
+# Owner(s): ["module: functorch"]
+import functools
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from ac_budget_utils import assert_same_step, measured_peak, train_step
+from torch._functorch._activation_checkpointing.planner import Planner
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+    TestCase,
+)
+from torch.utils.checkpoint import checkpoint
+
+
+WIDTH, VOCABULARY = 16, 512
+
+
+def inputs(batch=2, length=131, dtype=torch.float32):
+    """Hidden states, labels of which some are ignored, and two wide matrices."""
+    generator = torch.Generator().manual_seed(0)
+    random = functools.partial(torch.randn, generator=generator)
+    labels = torch.randint(VOCABULARY, (batch, length), generator=generator)
+    labels[:, 5:20] = -100
+    x, w, v = random(batch, length, WIDTH), *random(2, VOCABULARY, WIDTH) / 4
+    x, w, v = (t.to(dtype).clone().requires_grad_() for t in (x, w, v))
+    return [x, labels, w, v]
+
+
+def cross_entropy(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), **options)
+
+
+def head(**options):
+    return lambda x, y, w, v: cross_entropy(x.tanh() @ w.t(), y, **options).sum()
+
+
+def with_z_loss(x, y, w, v):
+    logits = F.linear(x, w, v[:, 0])
+    return cross_entropy(logits, y) + 0.1 * logits.logsumexp(-1).square().mean()
+
+
+def distillation(x, y, w, v):
+    teacher = F.softmax(x.detach() @ v.detach().t(), -1)
+    return F.kl_div(F.log_softmax(x @ w.t(), -1), teacher, reduction="batchmean")
+
+
+def token_log_probabilities(x, y, w, v):
+    chosen = F.log_softmax(x @ w.t(), -1).gather(-1, y.clamp(min=0)[..., None])
+    return F.logsigmoid(chosen.sum(1) / 100).mean()
+
+
+def attention(x, y, w, v):
+    q, k = (t.unflatten(-1, (2, -1)).transpose(1, 2) for t in (x @ w[:16], x @ v[:16]))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, k, is_causal=True).sin().mean()
+
+
+def fused_gated_mlp(x, y, w, v):
+    gate, up = (x @ w.t()).chunk(2, -1)
+    return (x + (F.silu(gate) * up) @ v[:256]).sin().mean()
+
+
+def in_float32(x, y, w, v):
+    return cross_entropy(x @ w.t(), y)
+
+
+def under_autocast(x, y, w, v):
+    with torch.autocast("cpu", torch.bfloat16):
+        return F.cross_entropy(F.linear(x, w).flatten(0, 1), y.flatten())
+
+
+CLASS_WEIGHTS = torch.linspace(0.5, 2, VOCABULARY)
+NETS = {
+    "cross_entropy": head(),
+    "weights_and_smoothing": head(weight=CLASS_WEIGHTS, label_smoothing=0.1),
+    "summed": head(reduction="sum"),
+    "unreduced": head(reduction="none"),
+    "shifted": lambda x, y, w, v: cross_entropy((x @ w.t())[:, :-1], y[:, 1:]),
+    "classes_first": lambda x, y, w, v: F.cross_entropy((x @ w.t()).mT, y),
+    "soft_cap": lambda x, y, w, v: cross_entropy(3 * (x @ w.t() / 3).tanh(), y),
+    "tied": lambda x, y, w, v: cross_entropy(F.embedding(y.abs(), w).sin() @ w.t(), y),
+    "z_loss": with_z_loss,
+    "perplexity": lambda x, y, w, v: (cross_entropy(x @ w.t(), y) / 8).exp(),
+    "regression": lambda x, y, w, v: F.mse_loss(x @ w.t(), (x @ v.t()).detach()),
+    "distillation": distillation,
+    "token_log_probabilities": token_log_probabilities,
+    "mlp": lambda x, y, w, v: (x + F.gelu(F.linear(x, w, v[:, 0])) @ v).sin().mean(),
+    "gated_mlp": lambda x, y, w, v: (
+        ((F.silu(x @ w.t()) * (x @ v.t())) @ w).sin().mean()
+    ),
+    "fused_gated_mlp": fused_gated_mlp,
+    "attention": attention,
+    "attention_written_out": lambda x, y, w, v: (
+        ((x @ x.mT).softmax(-1) @ x).sin().mean()
+    ),
+}
+ENDS_IN_A_SCALAR = "cross_entropy weights_and_smoothing shifted z_loss distillation"
+
+
+def lowest(net, tensors, backend="aot_eager", dynamic=False, **settings):
+    """The step with the lowest peak, and the spans that it slices."""
+    sliced, finish = [], Planner.finish
+
+    def spy(planner, *args):
+        sliced.extend(planner.joint.sliced)
+        return finish(planner, *args)
+
+    with mock.patch.object(Planner, "finish", spy):
+        return train_step(
+            net, tensors, backend, 0.0, "peak", dynamic, **settings
+        ), sliced
+
+
+@torch.library.custom_op("ac_slicing::mix_rows", mutates_args=())
+def mix_rows(x: torch.Tensor) -> torch.Tensor:
+    return x + x.flip(1)
+
+
+mix_rows.register_fake(torch.empty_like)
+mix_rows.register_autograd(lambda ctx, grad: mix_rows(grad))
+
+
+@instantiate_parametrized_tests
+class TestSlicing(TestCase):
+    def check(self, net, tensors, backend="aot_eager", dynamic=False, gain=3):
+        want = train_step(net, tensors, None)
+        got, sliced = lowest(net, tensors, backend, dynamic)
+        assert_same_step(got, want, tolerance=1e-5)
+        self.assertTrue(sliced)
+        self.assertLess(measured_peak(got.run), measured_peak(want.run) / gain)
+        return got
+
+    @parametrize("name", list(NETS))
+    def test_gradients_and_peak(self, name):
+        got = self.check(NETS[name], inputs())
+        if name in ENDS_IN_A_SCALAR.split():
+            self.assertEqual(got.backward_ops("mm"), [])
+
+    @parametrize("name", ["shifted", "z_loss", "fused_gated_mlp", "attention"])
+    def test_inductor(self, name):
+        self.check(NETS[name], inputs(), "inductor")
+
+    @parametrize("name", ["cross_entropy", "shifted", "mlp"])
+    @parametrize("batch", [1, 3])
+    def test_dynamic_lengths(self, name, batch):
+        tensors = inputs(batch, 100)
+        net = NETS[name]
+
+        def marked(x, y, *weights):
+            for weight in weights:
+                torch._dynamo.mark_static(weight)
+            return net(x, y, *weights)
+
+        got = self.check(marked, tensors, dynamic=True, gain=2)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for length in (93, 150):
+                other = inputs(batch, length)
+                self.assertEqual(got.run(other)[1], train_step(net, other, None).grads)
+
+    @parametrize("name", ["cross_entropy", "gated_mlp", "autocast"])
+    def test_bfloat16_is_no_less_accurate(self, name):
+        net = NETS.get(name, under_autocast)
+        tensors = inputs(dtype=torch.bfloat16)
+        wide = [t.float() if t.requires_grad else t for t in tensors]
+        exact = train_step(NETS.get(name, in_float32), wide, None).grads
+
+        def error(step):
+            return sum(
+                (a - b).norm() / b.norm() for a, b in zip(step.grads, exact) if b.any()
+            )
+
+        tensors = tensors if name in NETS else wide
+        got, sliced = lowest(net, tensors)
+        self.assertTrue(sliced)
+        self.assertLess(error(got), 1.1 * error(train_step(net, tensors, "aot_eager")))
+
+    def test_float16_waits_for_its_loss_scale(self):
+        _, (span,) = lowest(head(), inputs(dtype=torch.float16))
+        self.assertFalse(span["gradients_in_forward"])
+
+    def test_a_backward_that_is_not_linear_waits_for_its_gradient(self):
+        class Clip(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 1)
+            backward = staticmethod(lambda ctx, grad: grad.clamp(-1e-3, 1e-3))
+
+        self.check(
+            lambda x, y, w, v: 50 * cross_entropy(Clip.apply(x @ w.t()), y), inputs()
+        )
+
+    def test_every_label_ignored(self):
+        tensors = inputs()
+        tensors[1].fill_(-100)
+        self.assertFalse(any(grad.any() for grad in lowest(head(), tensors)[0].grads))
+
+    @parametrize("used", [False, True])
+    def test_returned_logits(self, used):
+        def model(x, y, w, v):
+            logits = x @ w.t()
+            return cross_entropy(logits, y), logits
+
+        def step(fn, x, y, w, v):
+            loss, logits = fn(x, y, w, v)
+            loss = loss + logits.square().mean() if used else loss
+            del logits
+            return torch.autograd.grad(loss, (x, w))
+
+        tensors = inputs()
+        compiled = torch.compile(model, backend="aot_eager")
+        with torch._functorch.config.patch(
+            activation_memory_budget_solver="peak", activation_memory_budget=0.0
+        ):
+            self.assertEqual(step(compiled, *tensors), step(model, *tensors))
+        if not used:
+            peak = measured_peak(lambda: step(compiled, *tensors))
+            self.assertLess(peak, 1.5 * 2 * 131 * VOCABULARY * 4)
+
+    @parametrize(
+        "between", ["custom_op", "dropout", "row_mean", "cumsum", "checkpoint"]
+    )
+    def test_ops_that_end_a_span(self, between):
+        op = {
+            "custom_op": mix_rows,
+            "dropout": F.dropout,
+            "row_mean": lambda h: h - h.mean((0, 1), keepdim=True),
+            "cumsum": lambda h: h.cumsum(1) / 10,
+            "checkpoint": lambda h: checkpoint(torch.sin, h, use_reentrant=False),
+        }[between]
+
+        def net(x, y, w, v):
+            return cross_entropy(op(F.dropout(x) @ w.t()), y) * torch.rand(())
+
+        want = train_step(net, inputs(), None)
+        assert_same_step(lowest(net, inputs())[0], want, tolerance=1e-5)
+
+    def test_nothing_is_sliced_if_the_default_fits_or_slicing_is_off(self):
+        for settings in (
+            {"activation_memory_peak_limit": "1GiB"},
+            {"activation_memory_slicing": False},
+        ):
+            self.assertEqual(lowest(head(), inputs(), **settings)[1], [])
+
+    def test_a_looser_limit_gets_fewer_slices(self):
+        counts = [
+            lowest(head(), inputs(), activation_memory_peak_limit=limit)[1][0]["slices"]
+            for limit in ("250KiB", "900KiB")
+        ]
+        self.assertGreater(*counts)
+
+
+if __name__ == "__main__":
+    run_tests()

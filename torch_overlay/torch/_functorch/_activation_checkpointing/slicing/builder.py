@@ -1,0 +1,121 @@
+"""Add nodes to a joint graph, each with its fake value."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any, TYPE_CHECKING
+
+import sympy
+import torch
+from torch._guards import detect_fake_mode
+from torch.fx.node import map_arg
+from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.functions import FloorDiv
+
+
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+    from ..graphs.joint import JointGraph
+    from .axes import Size
+
+
+aten = torch.ops.aten
+
+_OPERATORS = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    FloorDiv: operator.floordiv,
+}
+# What a new node takes over from the one that it stands in for.
+_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "original_aten")
+_INHERITED += ("source_fn_stack", "custom", "low_precision_pointwise_barrier")
+
+
+def _value(node: Node) -> Any:
+    return node.meta["val"]
+
+
+class Builder:
+    def __init__(self, joint: JointGraph) -> None:
+        self.graph, self.inductor = joint.graph, joint.inductor
+        inputs = self.graph.find_nodes(op="placeholder")
+        self._mode: Any = detect_fake_mode([node.meta.get("val") for node in inputs])
+        # The forward's nodes, which a rewrite keeps up to date.
+        self.forward = OrderedSet(joint.node_info.required_fw_nodes)
+        self.created: list[Node] = []
+        self._sizes: dict[sympy.Expr, Node] = {
+            node.meta["val"].node.expr: node
+            for node in inputs
+            if isinstance(node.meta.get("val"), torch.SymInt)
+        }
+        self._last_size = inputs[-1]
+
+    def call(self, like: Node | None, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """A call at the graph's insertion point, described as the node ``like`` is."""
+        node = self.graph.call_function(target, args, kwargs)
+        if like is not None:
+            node.meta.update((k, like.meta[k]) for k in _INHERITED if k in like.meta)
+        node.meta["val"] = self.evaluate(target, *args, **kwargs)
+        self.created.append(node)
+        return node
+
+    def evaluate(self, target: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._mode, torch.no_grad():
+            return target(*map_arg(args, _value), **map_arg(kwargs, _value))
+
+    def can_express(self, size: Size) -> bool:
+        if isinstance(size, int) or size.is_Integer or size in self._sizes:
+            return True
+        if size.is_Pow:
+            return bool(size.exp.is_Integer and size.exp > 0) and self.can_express(
+                size.base
+            )
+        return size.func in _OPERATORS and all(map(self.can_express, size.args))
+
+    def size(self, size: Size) -> Any:
+        """An int, or a node that computes ``size`` from the graph's inputs."""
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size not in self._sizes:
+            terms = [size.base] * int(size.exp) if size.is_Pow else size.args
+            combine = operator.mul if size.is_Pow else _OPERATORS[size.func]
+
+            def add_node(a: Any, b: Any) -> Node:
+                with self.graph.inserting_after(self._last_size):
+                    self._last_size = self.call(None, combine, a, b)
+                self.forward.add(self.created.pop())
+                return self._last_size
+
+            self._sizes[size] = functools.reduce(add_node, list(map(self.size, terms)))
+        return self._sizes[size]
+
+    def reshape(self, like: Node, tensor: Node, shape: list[Size]) -> Node:
+        """A view, after a copy if need be, so that the memory model sees which."""
+        sizes = list(map(self.size, shape))
+        reshaped = self.evaluate(aten.reshape.default, tensor, sizes)
+        if reshaped.untyped_storage()._cdata != _value(tensor).untyped_storage()._cdata:
+            layout = torch.contiguous_format
+            tensor = self.call(like, aten.clone.default, tensor, memory_format=layout)
+        return self.call(like, aten.view.default, tensor, sizes)
+
+    def cast(self, like: Node, tensor: Node, dtype: torch.dtype) -> Node:
+        if _value(tensor).dtype == dtype:
+            return tensor
+        if self.inductor:  # which has no lowering for the other
+            return self.call(
+                like, torch.ops.prims.convert_element_type.default, tensor, dtype
+            )
+        return self.call(like, aten._to_copy.default, tensor, dtype=dtype)
+
+    def assign(self, to_forward: bool) -> None:
+        """Say which pass the nodes belong to that were made since the last call."""
+        if to_forward:
+            self.forward.update(self.created)
+        self.created.clear()
+
+    def replace(self, old: Node, new: Node) -> None:
+        self.assign(old in self.forward)
+        old.replace_all_uses_with(new)
+        self.graph.erase_node(old)

@@ -1,0 +1,348 @@
+"""Find the spans: the ops in which large tensors are born and die along one axis."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch.utils._ordered_set import OrderedSet
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ..graphs.nodes import base_of, is_collective, is_tensor, producer, view_source
+from ..graphs.partitioner import is_tangent, must_be_in_backward, must_recompute
+from .axes import Axis, operands, RESHAPES, rule_for, shape_of, SUM
+from .linearity import scalar_factors
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from torch.fx import Node
+
+    from ..graphs.sizes import Sizes
+    from .axes import Rule, Size
+    from .builder import Builder
+
+
+# A tensor belongs to a span if it has this share of the elements of the span's largest.
+# The halves of a gated MLP's projection need the second, and a vocabulary the third.
+_LARGE_SHARES = (0.9, 0.45, 0.2)
+# Past this many ops, a span has leaked into the residual stream.
+_MOST_OPS = 200
+# Slices are unrolled, so compile time grows with their number.
+MOST_SLICES = 32
+# A span's tensors have to be this many times larger than those around it.
+_LEAST_GAIN = 1.5
+# No tensor under this share of the graph's largest is worth slicing.
+_SMALLEST_SHARE = 1 / 256
+
+
+def results(op: Node) -> dict[int, Node]:
+    """The nodes that hold an op's tensors, by their place among its results."""
+    if is_tensor(op):
+        return {0: op}
+    return {u.args[1]: u for u in op.users if u.target is operator.getitem}  # type: ignore[misc]
+
+
+@dataclass
+class Loop:
+    """Ops that run together once for each slice, in the order of the graph."""
+
+    rules: dict[Node, Rule]
+    in_forward: bool
+    # The ops that it replaces. The others it runs again, as a checkpoint would.
+    replaced: OrderedSet[Node]
+    # If it also holds the backward's ops: the scalar that is taken to be 1 in them, and
+    # the nodes that depend on it.
+    factor: Node | None = None
+    scaled: OrderedSet[Node] = field(default_factory=OrderedSet)
+
+    def renamed(self, nodes: dict[str, Node]) -> Loop:
+        """The same loop in a copy of the graph, whose ``nodes`` are given by name."""
+        return Loop(
+            {nodes[op.name]: rule for op, rule in self.rules.items()},
+            self.in_forward,
+            OrderedSet(nodes[op.name] for op in self.replaced),
+            self.factor and nodes[self.factor.name],
+            OrderedSet(nodes[node.name] for node in self.scaled),
+        )
+
+
+@dataclass
+class Span:
+    length: Size
+    loops: list[Loop]
+    # The bytes of its largest tensor, and of the largest that enters or leaves in
+    # slices.
+    largest: int
+    boundary: int
+    # The bytes of the sums over its slices, and of large tensors that stay whole.
+    whole: int
+
+
+def _keeps_its_place(node: Node) -> bool:
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return isinstance(target, torch._ops.HigherOrderOperator)
+    is_random = torch.Tag.nondeterministic_seeded in target.tags
+    is_foreign = target.namespace not in ("aten", "prims")
+    return is_random or is_foreign or target._schema.is_mutable or is_collective(target)
+
+
+class SpanFinder:
+    def __init__(self, build: Builder, sizes: Sizes) -> None:
+        self._build, self._sizes = build, sizes
+        self._nodes = list(build.graph.nodes)
+        self._order = {node: index for index, node in enumerate(self._nodes)}
+        self._from_tangents: OrderedSet[Node] = OrderedSet()
+        self._numel: dict[Node, int] = {}
+        for node in self._nodes:
+            if (
+                is_tangent(node)
+                or must_be_in_backward(node)
+                or not self._from_tangents.isdisjoint(node.all_input_nodes)
+            ):
+                self._from_tangents.add(node)
+            if is_tensor(node) and (base := base_of(node)).op == "call_function":
+                own = sizes.of(node.meta["val"].numel())
+                self._numel[node] = min(own, self._numel.get(base, own))
+        self._taken: OrderedSet[Node] = OrderedSet()
+
+    def _rule(self, op: Node, slot: int | None, axis: Axis) -> Rule | None:
+        if op in self._taken or op.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
+            return None
+        rule = rule_for(op, slot, axis)
+        tensors = [*operands(op), *results(op).values()] if rule else []
+        shapes = (size for node in tensors for size in shape_of(node.meta["val"]))
+        return rule if all(map(self._build.can_express, shapes)) else None
+
+    def _flood(self, seed: Node, axis: Axis, least: float) -> dict[Node, Rule]:
+        """The ops that make and read the large tensors connected to ``seed``."""
+        rules: dict[Node, Rule] = {}
+        stack, seen = [(seed, axis)], {seed}
+        while stack and len(rules) <= _MOST_OPS:
+            value, axis = stack.pop()
+            uses: list[tuple[Node, int | None]] = [(producer(value), None)]
+            uses += [
+                (u, operands(u).index(value)) for u in value.users if u.op != "output"
+            ]
+            for op, slot in uses:
+                if op in rules or not (rule := self._rule(op, slot, axis)):
+                    continue
+                rules[op] = rule
+                made = [(node, rule.results[i]) for i, node in results(op).items()]
+                for node, its_axis in (*zip(operands(op), rule.operands), *made):
+                    is_sliced = its_axis is not None and its_axis.dim != SUM
+                    if (
+                        is_sliced
+                        and node not in seen
+                        and self._numel.get(node, 0) >= least
+                    ):
+                        seen.add(node)
+                        stack.append((node, its_axis))  # type: ignore[arg-type]
+        return rules
+
+    def _closed(
+        self, rules: dict[Node, Rule], stop: Node | None = None
+    ) -> dict[Node, Rule] | None:
+        """``rules`` with the ops on paths that leave them and return.
+
+        None if one of those cannot be sliced. Paths through ``stop`` do not count.
+        """
+        places = list(map(self._order.__getitem__, rules))
+        window = self._nodes[min(places) : max(places) + 1]
+        later, earlier = OrderedSet(rules), OrderedSet(rules)
+        for node in window:
+            if not later.isdisjoint(node.all_input_nodes) and node is not stop:
+                later.add(node)
+        for node in reversed(window):
+            if node in earlier and node is not stop:
+                earlier.update(node.all_input_nodes)
+        # What follows from the loop will move behind it, past the rest of the window.
+        fixed = [node in later for node in window if _keeps_its_place(node)]
+        if fixed != sorted(fixed):
+            return None
+        closed: dict[Node, Rule] = {}
+        axes: dict[Node, Axis] = {}
+        for op in window:
+            if op not in later or op not in earlier or producer(op) is not op:
+                continue
+            known = [(i, axes[x]) for i, x in enumerate(operands(op)) if x in axes]
+            rule = rules.get(op) or (self._rule(op, *known[0]) if known else None)
+            if rule is None or any(
+                a.dim == SUM or rule.operands[i] != a for i, a in known
+            ):
+                return None
+            closed[op] = rule
+            axes.update((node, rule.results[i]) for i, node in results(op).items())
+        return closed
+
+    def _escaping(self, rules: dict[Node, Rule], least: float) -> OrderedSet[Node]:
+        """The forward's ops that must still run whole, since a large result leaves."""
+        whole: OrderedSet[Node] = OrderedSet()
+        for op in sorted(rules, key=self._order.__getitem__, reverse=True):
+            for index, node in results(op).items():
+                is_large = self._numel.get(node, 0) >= least
+                leaves = any(user not in rules or user in whole for user in node.users)
+                is_sliced = rules[op].results[index].dim != SUM
+                if op in self._build.forward and is_large and is_sliced and leaves:
+                    whole.add(op)
+        return whole
+
+    def _one_loop(self, rules: dict[Node, Rule]) -> Loop | None:
+        """Both passes in the forward, if the backward's ops are linear in a scalar."""
+        factors = list(scalar_factors(rules, self._from_tangents, self._order))
+        # The farthest from the span leaves its numbers as they would have been.
+        for factor, between in reversed(factors):
+            if not (closed := self._closed(rules, stop=factor)):
+                continue
+            moved = OrderedSet([*closed, *between])
+            stack = list(moved)
+            while stack:
+                for operand in stack.pop().all_input_nodes:
+                    if operand is not factor and operand not in self._build.forward:
+                        stack += [operand] * (operand not in moved)
+                        moved.add(operand)
+            dtypes = {n.meta["val"].dtype for n in moved if is_tensor(n)}
+            # Without its loss scale, a float16 gradient would underflow.
+            if torch.float16 not in dtypes and not any(
+                _keeps_its_place(n) or must_recompute(n) or n in self._taken
+                for n in (*moved, factor)
+            ):
+                return Loop(closed, True, OrderedSet(closed), factor, between)
+        return None
+
+    def _two_loops(
+        self, rules: dict[Node, Rule], whole: OrderedSet[Node], least: float
+    ) -> list[Loop] | None:
+        loops = []
+        for in_forward in (True, False):
+            own = {
+                op: rule
+                for op, rule in rules.items()
+                if (op in self._build.forward) == in_forward and op not in whole
+            }
+            if not own:
+                continue
+            if (closed := self._closed(own)) is None:
+                return None
+            loops.append(Loop(closed, in_forward, OrderedSet(closed)))
+            # The backward rebuilds each slice of the forward's large tensors.
+            stack = [] if in_forward else list(closed)
+            while stack:
+                op = stack.pop()
+                for node, axis in zip(operands(op), closed[op].operands):
+                    maker = producer(node)
+                    if (
+                        self._numel.get(node, 0) < least
+                        or maker not in rules
+                        or not axis
+                    ):
+                        continue
+                    place = 0 if maker is node else node.args[1]
+                    if rules[maker].results[place] != axis:  # type: ignore[index]
+                        return None
+                    if maker not in closed:
+                        closed[maker] = rules[maker]
+                        stack.append(maker)
+            loops[-1].rules = {
+                op: closed[op] for op in sorted(closed, key=self._order.__getitem__)
+            }
+        return loops
+
+    def _span(self, rules: dict[Node, Rule], length: Size, least: float) -> Span | None:
+        whole = self._escaping(rules, least)
+        sliced = {op: rule for op, rule in rules.items() if op not in whole}
+        if not sliced:
+            return None
+        merged = self._one_loop(sliced)
+        if not (loops := [merged] if merged else self._two_loops(rules, whole, least)):
+            return None
+        size_of = self._sizes.bytes_of
+        inside = OrderedSet(op for loop in loops for op in loop.replaced)
+        spared, edges, sums = [], {}, 0
+        for loop in loops:
+            for op, rule in loop.rules.items():
+                for node, axis in zip(operands(op), rule.operands):
+                    if axis is not None and producer(node) not in loop.rules:
+                        edges[base_of(node)] = size_of(base_of(node))
+                for index, node in results(op).items() if op in loop.replaced else ():
+                    if any(
+                        u.target is torch.ops.aten.as_strided.default
+                        for u in node.users
+                    ):
+                        return None
+                    if rule.results[index].dim == SUM:
+                        sums += size_of(node)
+                    elif not inside.issuperset(node.users):
+                        edges[node] = size_of(node)
+                    elif view_source(node) is None:
+                        spared.append(size_of(node))
+        large = [s for n, s in edges.items() if self._numel.get(n, 0) >= least]
+        small = [s for n, s in edges.items() if 0 < self._numel.get(n, 0) < least]
+        largest = max(spared, default=0)
+        if not largest or sum(spared) <= sum(large):
+            return None
+        return Span(length, loops, largest, max(small, default=0), sums + sum(large))
+
+    def _axes(self, seed: Node) -> Iterator[tuple[Node, Axis, Size]]:
+        """The seed's dimensions, and its reshapes', which may part merged ones."""
+        reshapes = (
+            u
+            for u in seed.users
+            if getattr(u.target, "overloadpacket", None) in RESHAPES
+        )
+        lengths = set()
+        for node in (*reshapes, seed):
+            for dim, length in enumerate(shape_of(node.meta["val"])):
+                before = math.prod(shape_of(node.meta["val"])[:dim])
+                if self._sizes.of(length) > 1 and (before, length) not in lengths:
+                    lengths.add((before, length))
+                    yield node, Axis(dim), length
+
+    def spans(self) -> list[Span]:
+        """No two share an op. Those around larger tensors come first."""
+        seeds = [
+            n for n in self._numel if n in self._build.forward and not view_source(n)
+        ]
+        seeds.sort(key=lambda node: -self._numel[node])
+        found: list[Span] = []
+        tried: set[Node] = set()
+        for seed in seeds:
+            if self._numel[seed] <= _SMALLEST_SHARE * self._numel[seeds[0]]:
+                break
+            if producer(seed) in tried:
+                continue
+            candidates = []
+            for node, axis, length in self._axes(seed):
+                previous = None
+                for share in _LARGE_SHARES:
+                    least = share * self._numel[seed]
+                    rules = self._flood(node, axis, least)
+                    if previous is None:
+                        tried.update(op for op in rules if self._is_as_large(op, least))
+                    if len(rules) > _MOST_OPS:
+                        break
+                    if rules != previous and (span := self._span(rules, length, least)):
+                        candidates.append((self._rank(span), span))
+                    previous = rules
+            best = min(candidates, key=lambda c: c[0], default=(0, None))[1]
+            if best is not None and best.largest >= _LEAST_GAIN * best.boundary:
+                found.append(best)
+                self._taken.update(op for loop in best.loops for op in loop.rules)
+                self._taken.update(n for loop in best.loops for n in loop.scaled)
+                self._taken.update(loop.factor for loop in best.loops if loop.factor)
+                tried.update(self._taken)
+        return found
+
+    def _is_as_large(self, op: Node, least: float) -> bool:
+        return any(self._numel.get(node, 0) >= least for node in results(op).values())
+
+    def _rank(self, span: Span) -> tuple[float, int]:
+        """Lower is better: what stays whole however finely the span is sliced."""
+        finest = span.largest / min(self._sizes.of(span.length), MOST_SLICES)
+        ops = sum(len(loop.rules) for loop in span.loops)
+        return span.boundary + finest + span.whole, ops

@@ -1,0 +1,84 @@
+"""Copies of a joint graph with its spans in ever finer slices, for the planner."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from ..graphs.names import module_name, op_name
+from ..graphs.nodes import is_tensor
+from .builder import Builder
+from .normalize import normalize
+from .rewrite import shortest_slice, slice_bounds, unroll
+from .spans import MOST_SLICES, SpanFinder
+
+
+if TYPE_CHECKING:
+    from ..graphs.joint import JointGraph
+    from ..graphs.sizes import Sizes
+    from .spans import Span
+
+
+# Each variant's slices are this many times smaller than those of the one before.
+_STEP = 4
+
+
+class Variants:
+    def __init__(self, joint: JointGraph, sizes: Sizes) -> None:
+        self._sizes, self._joint = sizes, joint.copy()
+        build = Builder(self._joint)
+        normalize(build)
+        self._joint.reclassify(build.forward)
+        self._spans = SpanFinder(Builder(self._joint), sizes).spans()
+        # For each variant, coarsest first, the number of slices of each span.
+        self.counts: list[tuple[int, ...]] = []
+        size = max((span.largest for span in self._spans), default=0)
+        # Slices below the size of the tensors around them would gain little.
+        floor = max((span.boundary for span in self._spans), default=0)
+        floor = max(floor, size / MOST_SLICES / _STEP)
+        while size > floor:
+            size = max(size / _STEP, floor)
+            counts = tuple(self._count(span, size) for span in self._spans)
+            if max(counts) > 1 and counts not in self.counts:
+                self.counts.append(counts)
+
+    def _count(self, span: Span, size: float) -> int:
+        shortest = shortest_slice(span)
+        if isinstance(span.length, int):
+            most = span.length // shortest
+        else:  # the remainder has to be shorter than a slice
+            length = self._sizes.least(span.length)
+            most = min(math.isqrt(length), length // shortest - 1)
+        return max(min(math.ceil(span.largest / size), most, MOST_SLICES), 1)
+
+    def _describe(self, span: Span, count: int) -> dict[str, object]:
+        ops = [op for op in span.loops[0].rules if is_tensor(op)]
+        largest = max(ops, key=self._sizes.bytes_of)
+        return {
+            "op": op_name(largest),
+            "module": next(filter(None, map(module_name, ops)), ""),
+            "bytes": span.largest,
+            "length": self._sizes.of(span.length),
+            "slices": count,
+            "gradients_in_forward": span.loops[0].factor is not None,
+        }
+
+    def build(self, counts: tuple[int, ...]) -> JointGraph:
+        from torch._inductor.pattern_matcher import stable_topological_sort
+
+        joint = self._joint.copy()
+        build, nodes = Builder(joint), {node.name: node for node in joint.graph.nodes}
+        sliced = [
+            (span, count) for span, count in zip(self._spans, counts) if count > 1
+        ]
+        joint.sliced = [self._describe(span, count) for span, count in sliced]
+        for span, count in sliced:
+            bounds = slice_bounds(span, count)
+            if not isinstance(span.length, int):
+                self._sizes.require(span.length >= shortest_slice(span) * (count + 1))
+            # The backward first, since it stops reading the forward's large tensors.
+            for loop in reversed(span.loops):
+                unroll(build, self._sizes, loop.renamed(nodes), bounds)
+        stable_topological_sort(joint.graph)
+        joint.reclassify(build.forward)
+        return joint
