@@ -155,10 +155,10 @@ class TestSlicing(TestCase):
             return net(x, y, *weights)
 
         got = self.check(marked, tensors, dynamic=True, gain=2)
+        others = [inputs(batch, length) for length in (93, 150)]
         with torch.compiler.set_stance("fail_on_recompile"):
-            for length in (93, 150):
-                other = inputs(batch, length)
-                self.assertEqual(got.run(other)[1], train_step(net, other, None).grads)
+            grads = [got.run(other)[1] for other in others]
+        self.assertEqual(grads, [train_step(net, x, None).grads for x in others])
 
     @parametrize("name", ["cross_entropy", "gated_mlp", "autocast"])
     def test_bfloat16_is_no_less_accurate(self, name):

@@ -13,7 +13,10 @@ from torch._functorch import config
 from .backends.inductor_order import drawing_in_order, planned_order
 from .call_checks import checking_calls
 from .constraints.updated_inputs import INFERENCE_INPUTS
+from .graphs.joint import compiling_with_inductor
 from .settings import Settings
+from .step_limit import StepRequest
+from .step_planner import STEP_REQUEST
 
 
 if TYPE_CHECKING:
@@ -47,8 +50,10 @@ def _without_cache() -> Any:
 
 
 def _compile_within(options: dict[str, Any], name: str, context: Any) -> None:
-    """Make the compiler called ``name`` run in ``context(graph_module)``."""
-    compiler = options[name] or options["fw_compiler"]
+    """Make Inductor's compiler called ``name`` run in ``context(graph_module)``."""
+    if not compiling_with_inductor():
+        return
+    compiler = options[name]
 
     def compile_pass(module: Any, *args: Any, **kwargs: Any) -> Any:
         with context(module):
@@ -67,6 +72,18 @@ def _allow_another_recompile() -> None:
         torch._dynamo.config.recompile_limit = needed
 
 
+def _join_the_step(
+    options: dict[str, Any], stack: contextlib.ExitStack, settings: Settings
+) -> StepRequest | None:
+    if not (settings.has_step_limit or config.activation_memory_report_step):
+        return None
+    request = StepRequest(options["args"])
+    _tell_partitioner(options, STEP_REQUEST, request)
+    # A hit would skip the planner. Inductor's own cache still spares the kernels.
+    stack.enter_context(_without_cache())
+    return request
+
+
 def with_memory_planning(
     aot_module_simplified: Callable[..., Any],
 ) -> Callable[..., Any]:
@@ -78,14 +95,20 @@ def with_memory_planning(
         bound.apply_defaults()
         options, settings = bound.arguments, Settings.read()
         if settings.plans_for_peak:
-            _compile_within(options, "bw_compiler", lambda module: planned_order())
+            _compile_within(options, "bw_compiler", planned_order)
+            _compile_within(options, "fw_compiler", planned_order)
         if settings.plans_for_peak or config.activation_memory_budget != 1:
             _compile_within(options, "fw_compiler", drawing_in_order)
-        if settings.peak_limit is not None:
+        if settings.plans_for_peak:
             _allow_another_recompile()
         with contextlib.ExitStack() as stack:
             _note_inference_inputs(options, stack)
+            step_request = _join_the_step(options, stack, settings)
             compiled = aot_module_simplified(**options)
+        if step_request is not None:
+            compiled = step_request.watching(compiled)
+        if settings.has_step_limit:
+            return compiled
         if settings.plans_for_peak:
             compiled = checking_calls(compiled)
         return compiled

@@ -1,4 +1,4 @@
-"""Read ``activation_memory_peak_limit``, and write sizes that it reads back."""
+"""Read a limit as people type it, and write sizes that read back as one."""
 
 import math
 import numbers
@@ -14,14 +14,12 @@ _UNITS = {
 # Below this, a number with no unit was more likely meant as gigabytes than as bytes.
 _SMALLEST_BARE_NUMBER = 1024
 _SIZE = re.compile(
-    r"((?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e\+?\d{1,2})?)\s*([a-z]*)"
+    r"((?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e\+?\d{1,2})?)\s*([a-z]*|%)"
 )
 
 
-def parse_peak_limit(value: object) -> int | None:
-    """The limit in bytes. Raises RuntimeError on anything that needs a guess."""
-    if value is None:
-        return None
+def parse_size(value: object, name: str, allow_share: bool = False) -> int | Fraction:
+    """Bytes, or a share such as "90%". Raises RuntimeError on what needs a guess."""
     size: float | Fraction | None = None
     hint = ""
     if isinstance(value, str):
@@ -32,23 +30,30 @@ def parse_peak_limit(value: object) -> int | None:
             elif unit in tuple("kmgt"):
                 prefix = number + unit.upper()
                 hint = f" That could mean {prefix}B or {prefix}iB."
+            elif unit == "%" and allow_share and 0 < Fraction(number) <= 100:
+                return Fraction(number) / 100
             if size is not None and not match[2] and size < _SMALLEST_BARE_NUMBER:
                 size, hint = None, " It has no unit."
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         size = value if isinstance(value, int) else float(value)
-        if 0 < size <= 1:
+        if 0 < size <= 1 and not allow_share:
             size = None
             hint = " For a share of the peak, set activation_memory_budget instead."
-        elif 1 < size < _SMALLEST_BARE_NUMBER:
+        elif 0 < size < _SMALLEST_BARE_NUMBER:
             size, hint = None, " It has no unit."
     if size is None or not 1 <= size < math.inf:
+        share = ", or a share of the accelerator such as '90%'" * allow_share
         raise RuntimeError(
-            "torch._functorch.config.activation_memory_peak_limit must be None, a "
-            "positive number of bytes (6 * 2**30, 6e9), or text with one of the units "
-            "B, KB, MB, GB, TB (powers of 1000) or KiB, MiB, GiB, TiB (powers of "
-            f"1024), such as '6GiB' or '6 gb'; got {value!r}.{hint}"
+            f"{name} must be a positive number of bytes (6 * 2**30, 6e9), or text with "
+            "one of the units B, KB, MB, GB, TB (powers of 1000) or KiB, MiB, GiB, TiB "
+            f"(powers of 1024), such as '6GiB' or '6 gb'{share}; got {value!r}.{hint}"
         )
     return math.floor(size)
+
+
+def parse_peak_limit(value: object) -> int | None:
+    name = "torch._functorch.config.activation_memory_peak_limit"
+    return None if value is None else int(parse_size(value, name))
 
 
 def format_peak_limit(size: int) -> str:

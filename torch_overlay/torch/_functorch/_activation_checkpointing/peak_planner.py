@@ -49,27 +49,34 @@ class PeakPlanner:
         """The plans at the sizes that are planned for: at first, the current ones."""
         return PlanSpace(self.joint, self.range.current)
 
-    def _as_plan(self, option: Option) -> Plan:
+    def as_plan(self, option: Option, peak: int | None = None) -> Plan:
         if option == self.space.default:
             reason = "the default plan fits the limit"
-            return Plan(self.space.nodes(option), reason=reason)
+            return Plan(self.space.nodes(option), reason=reason, peak=peak)
         joint = None if option.model is self.space.model else option.model.joint
-        return Plan(self.space.nodes(option), "peak", joint=joint)
+        return Plan(self.space.nodes(option), "peak", joint=joint, peak=peak)
 
     def _for_share(self, share: float) -> Option:
         space = self.space
-        frontier = space.frontier()
-        lowest, highest = (o.footprint.peak() for o in (frontier[0], space.default))
-        return space.best_under(lowest + int(share * (highest - lowest))) or frontier[0]
+        lean = space.lean()
+        lowest, highest = (option.footprint.peak() for option in (lean, space.default))
+        limit = lowest + int(share * (highest - lowest))
+        return (share and space.best_under(limit)) or lean
 
     def _for_budget(self) -> Plan:
         settings = self.joint.settings
         if settings.solver != "peak" or settings.budget == 1:
             return self.joint.plan_at(settings.budget)
-        return self._as_plan(self._for_share(settings.budget))
+        return self.as_plan(self._for_share(settings.budget))
 
     def _fit(self, space: PlanSpace, limit: int) -> Option:
-        return space.fit(lambda footprint: footprint.peak() - limit, limit)
+        """The fastest plan that fits, or else the lowest."""
+        fitting = space.fit(
+            lambda margin: space.best_under(limit - margin),
+            lambda footprint: footprint.peak() - limit,
+            limit,
+        )
+        return fitting or space.lowest()
 
     def _widen(self, limit: int, floor: int) -> None:
         """Plan for larger sizes if they fit too, so that the graph seldom recompiles.
@@ -94,7 +101,7 @@ class PeakPlanner:
             rise = max(limit - low[1], 0) / max(high[1] - low[1], 1)
             share = low[0] + min(rise, 1) * (high[0] - low[0])
 
-    def _warn_of_guesses(self) -> None:
+    def warn_of_guesses(self) -> None:
         if self.space.sizes.guessed:
             warn_once(
                 "A size in this graph depends on its data and has no known bound, so "
@@ -128,10 +135,10 @@ class PeakPlanner:
             ):
                 self._widen(limit, self.space.frontier()[0].footprint.peak())
             option = self._fit(self.space, limit)
-        plan = plan or self._as_plan(option)
+        plan = plan or self.as_plan(option)
         plan.peak = self.space.measure(option).peak()
         log.info("Planned a peak of %d bytes for a limit of %d", plan.peak, limit)
-        self._warn_of_guesses()
+        self.warn_of_guesses()
         if plan.peak > limit and self._fits_with_little_data(limit):
             warn_once(
                 "A size in this graph depends on its data. At its largest possible "

@@ -12,6 +12,8 @@ from torch._functorch import config
 from .backends.from_fx import GraphModel
 from .backends.inductor_schedule import InductorSchedule
 from .call_checks import warn_once
+from .graphs.partitioner import is_primal
+from .graphs.sizes import tensors_of
 from .memory_model.graph import Phase
 from .ranks import exchanges_plans
 from .search.frontier import PeakSearch
@@ -39,6 +41,10 @@ _MODEL_ERROR = 1.15
 # stop at a plan that leaves no more than this share of the limit unused.
 _CHECKS = 3
 _UNUSED_SHARE = 0.05
+# Stands for the number of blocks in a model, where that is not known.
+MANY_CALLS = 8
+# Rebuilding a single block all at once takes at most this many times its lowest peak.
+_BLOCK_PEAK = 2.5
 
 
 class Option(NamedTuple):
@@ -171,45 +177,72 @@ class PlanSpace:
                 self._measured[key] = option.footprint
         return self._measured.get(key, option.footprint)
 
-    def lowest(self, other_calls: float = 0) -> Option:
+    def lowest(self) -> Option:
         """The plan with the lowest real peak, among the lowest few by estimate."""
-        frontier = self.frontier(other_calls)
+        frontier = self.frontier()
         if not self.joint.inductor:
             return frontier[0]
-        near = _MODEL_ERROR * frontier[0].footprint.peak(other_calls)
-        close = [o for o in frontier if o.footprint.peak(other_calls) <= near]
-        candidates = close[0], close[len(close) // 2], close[-1]
-        return min(
-            candidates, key=lambda o: (self.measure(o).peak(other_calls), o.time)
-        )
+        near = _MODEL_ERROR * frontier[0].footprint.peak()
+        close = [option for option in frontier if option.footprint.peak() <= near]
+        return min(close[0], close[-1], key=lambda o: (self.measure(o).peak(), o.time))
+
+    def returns_a_loss(self) -> bool:
+        results = (v for node in self.joint.results() if node for v in tensors_of(node))
+        return any(value.dim() == 0 and value.is_floating_point() for value in results)
+
+    def _is_a_link(self) -> bool:
+        """Whether the graph passes activations on, as one of many blocks would."""
+        info = self.joint.node_info
+        pairs = zip(filter(is_primal, info.inputs), self.joint.gradients())
+        static = info.static_lifetime_input_nodes
+        takes_activations = any(g is not None and x not in static for x, g in pairs)
+        return takes_activations and not self.returns_a_loss()
+
+    def lean(self, room: float = 0) -> Option:
+        """The lowest plan, unless the graph may be one of many that are alive at once.
+
+        It then holds nothing that it need not. The search for a lower peak stops at the
+        first form of the graph that comes within ``room``.
+        """
+        options = []
+        for model in self.models():
+            search = self.search(model)
+            lowest = self._scored(model, search.frontier()[0])
+            bare = self._scored(model, search.score(frozenset()))
+            is_block = bare.footprint.peak() <= _BLOCK_PEAK * lowest.footprint.peak()
+            options.append(bare if is_block and self._is_a_link() else lowest)
+            if options[-1].footprint.peak() <= room:
+                break
+        calls = MANY_CALLS if self._is_a_link() else 0
+        return min(options, key=lambda option: option.footprint.peak(calls))
 
     def fit(
-        self, excess: Callable[[Footprint], int], limit: int, other_calls: float = 0
-    ) -> Option:
-        """The fastest plan whose real footprint has no ``excess``; else the lowest.
+        self,
+        pick: Callable[[int], Option | None],
+        excess: Callable[[Footprint], int],
+        limit: int,
+    ) -> Option | None:
+        """The fastest plan that was found whose real footprint has no ``excess``.
 
-        ``limit`` is the peak at which that is expected.
+        ``pick(margin)`` is the fastest whose estimate stays that far under the
+        ``limit``.
         """
-        inexact = _MODEL_ERROR if self.joint.inductor else 1
-        may_fit = self.default.footprint.peak(other_calls) <= limit * inexact
+        doubt = (_MODEL_ERROR - 1) * self.default.footprint.peak() * self.joint.inductor
+        may_fit = excess(self.default.footprint) <= doubt
         if may_fit and excess(self.measure(self.default)) <= 0:
             return self.default
-        # The estimates between which the best plan lies.
-        low, high = 0, self.default.footprint.peak(other_calls) - 1
-        best, target = None, limit
+        best, margin = None, 0
+        if may_fit:
+            margin = excess(self.measure(self.default)) - excess(self.default.footprint)
         for _ in range(_CHECKS):
-            target = min(target, high)
-            option = (
-                self.best_under(target, other_calls) or self.frontier(other_calls)[0]
-            )
-            estimate = option.footprint.peak(other_calls)
-            if not low < estimate <= high:
+            option = pick(margin)
+            if option is None or (best is not None and option.time >= best.time):
                 break
-            if (over := excess(self.measure(option))) > 0:
-                high = estimate - 1
-            else:
-                best, low = option, estimate
+            if (over := excess(self.measure(option))) <= 0:
+                best = option
                 if over >= -_UNUSED_SHARE * limit:
                     break
-            target = estimate - over
-        return best or self.lowest(other_calls)
+            elif best is not None:
+                break
+            margin = over - excess(option.footprint)
+        return best

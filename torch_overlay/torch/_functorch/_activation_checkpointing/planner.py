@@ -14,6 +14,7 @@ from .ranks import first_error_of_any_rank
 from .report.graph_report import GraphReport
 from .settings import Settings
 from .settings_checks import check_settings
+from .step_planner import StepPlanner
 
 
 if TYPE_CHECKING:
@@ -53,11 +54,14 @@ class Planner:
         )
         check_settings(self.joint)
         self._peak_planner = PeakPlanner(self.joint)
+        self._step_planner = StepPlanner(self._peak_planner)
         self._report = GraphReport(self.settings)
 
     def _best_plan(self) -> Plan:
         for constraint in CONSTRAINTS:
             constraint.prepare(self.joint)
+        if self.settings.has_step_limit:
+            return self._step_planner.choose()
         if self.settings.plans_for_peak:
             return self._peak_planner.choose()
         return self.joint.plan_at(self.settings.budget)
@@ -67,6 +71,7 @@ class Planner:
         with _sizing_opaque_objects():
             self.plan = self._best_plan()
             self._report.survey(lambda: self._peak_planner.space)
+            self._step_planner.observe(self.plan)
         if self.settings.peak_limit is not None:
             self.plan.error = first_error_of_any_rank(self.joint, self.plan.error)
         if self.plan.error is not None:

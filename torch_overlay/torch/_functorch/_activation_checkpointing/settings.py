@@ -38,6 +38,7 @@ class Settings:
     estimator: Any
     peak_limit: int | None
     slicing: bool
+    has_step_limit: bool
     report_dir: Any
     exit_after_report: bool
 
@@ -49,6 +50,7 @@ class Settings:
             estimator=config.activation_memory_budget_runtime_estimator,
             peak_limit=parse_peak_limit(config.activation_memory_peak_limit),
             slicing=config.activation_memory_slicing,
+            has_step_limit=config.step_memory_limit is not None,
             report_dir=_checked_report_dir(config.activation_memory_report_dir),
             exit_after_report=config.activation_memory_exit_after_report,
         )
@@ -56,11 +58,15 @@ class Settings:
     @property
     def plans_for_peak(self) -> bool:
         """Whether the peak planner chooses the plan, in place of a knapsack."""
+        if self.has_step_limit:
+            return True
         return self.solver == "peak" or self.peak_limit is not None
 
     @property
     def keeps_default_plan(self) -> bool:
         """Whether nothing asks for less memory than the partitioner's own plan."""
+        if self.has_step_limit:
+            return False
         if self.peak_limit is not None:
             return False
         return self.budget == 1

@@ -84,6 +84,12 @@ class GraphModel:
         self.time = sum(op.cost for op in self.graph.ops)
         self.flops = sum(op.flops for op in self.graph.ops)
 
+    def parameter_gradient_bytes(self) -> int:
+        info = self.joint.node_info
+        pairs = zip(filter(is_primal, info.inputs), self.joint.gradients())
+        static = info.static_lifetime_input_nodes
+        return self.graph.bytes_of(self.buffers(g for x, g in pairs if x in static))
+
     def buffers(self, nodes: Iterable[Any]) -> Buffers:
         return frozenset(b for node in nodes for b in self._buffers_of.get(node, ()))
 

@@ -1,6 +1,7 @@
 """Keep Inductor's fusions from undoing the order that a plan was made for."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,8 +43,37 @@ class _OrderKeepingChoices:
         return allowed and not _pulls_extern_kernel_ahead(scheduler, a, b)
 
 
+def _keep_matmuls_in_place(graph: torch.fx.Graph) -> None:
+    """Inductor moves a matmul to the add that uses it, keeping its operands alive.
+
+    For a weight that is used twice, that add comes a whole layer or a whole tower
+    later.
+    """
+    aten = torch.ops.aten
+    matmuls = graph.find_nodes(op="call_function", target=aten.mm.default)
+    for matmul, following in itertools.pairwise(matmuls):
+        (user, *others), value = matmul.users or [None], matmul.meta["val"]
+        if user is None or others or user.target is not aten.add.Tensor:
+            continue
+        if following < user and not value._has_symbolic_sizes_strides:
+            with graph.inserting_after(matmul):
+                force = torch.ops.prims.inductor_force_stride_order.default
+                stored = graph.call_function(force, (matmul, list(value.stride())))
+            stored.meta["val"] = value
+            user.replace_input_with(matmul, stored)
+
+
 @contextlib.contextmanager
-def planned_order() -> Iterator[None]:
+def planned_order(module: torch.fx.GraphModule) -> Iterator[None]:
+    """While Inductor compiles ``module``, one pass of a plan."""
+    _keep_matmuls_in_place(module.graph)
+    module.recompile()
+    with _keeping_order():
+        yield
+
+
+@contextlib.contextmanager
+def _keeping_order() -> Iterator[None]:
     # Other choices give other code, so they must not share a cache entry.
     tag = f"{torch.compiler.config.cache_key_tag} in planned order"
     with (
@@ -64,5 +94,5 @@ def drawing_in_order(forward: torch.fx.GraphModule) -> Iterator[None]:
         yield
         return
     options = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
-    with torch._inductor.config.patch(options), planned_order():
+    with torch._inductor.config.patch(options), _keeping_order():
         yield

@@ -137,8 +137,11 @@ class InductorSchedule:
                 [None if is_tangent(node) else node.meta.get("val") for node in wanted],
             )
         options = {"triton.autotune_at_compile_time": False, "trace.enabled": False}
-        with preserve_rng_state(), torch._inductor.config.patch(options):
-            with drawing_in_order(forward):
+        with (
+            preserve_rng_state(),
+            torch._inductor.config.patch(options),
+        ):
+            with planned_order(forward), drawing_in_order(forward):
                 self._forward, laid_out = _lower(
                     forward, self._arguments[0], results, None
                 )
@@ -148,7 +151,7 @@ class InductorSchedule:
             ]
             visible = len(_outputs(backward))
             visible *= torch._inductor.config.bw_outputs_user_visible
-            with planned_order():
+            with planned_order(backward):
                 self._backward, _ = _lower(backward, inputs, visible, donated)
 
     def footprint(self, model: GraphModel) -> Footprint:

@@ -34,6 +34,7 @@ def write_report(setting: Any, kind: str, body: dict[str, Any]) -> None:
     )
     rank = torch.distributed.get_rank() if distributed else 0
     graph = str(CompileContext.current_compile_id() or "unknown")
+    graph = "step" if kind == "step" else graph
     report = {
         "format_version": FORMAT_VERSION,
         "kind": kind,

@@ -11,7 +11,9 @@ import torch
 from torch._guards import detect_fake_mode
 from torch.fx.node import map_arg
 from torch.utils._ordered_set import OrderedSet
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Max
+
+from ..graphs.nodes import base_of
 
 
 if TYPE_CHECKING:
@@ -27,7 +29,9 @@ _OPERATORS = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     FloorDiv: operator.floordiv,
+    Max: torch.sym_max,
 }
+_MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 # What a new node takes over from the one that it stands in for.
 _INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "original_aten")
 _INHERITED += ("source_fn_stack", "custom", "low_precision_pointwise_barrier")
@@ -108,6 +112,20 @@ class Builder:
                 like, torch.ops.prims.convert_element_type.default, tensor, dtype
             )
         return self.call(like, aten._to_copy.default, tensor, dtype=dtype)
+
+    def stored(self, like: Node, tensor: Node) -> Node:
+        """``tensor``, computed here and now.
+
+        Inductor would inline it into its last user, and keep its inputs until then.
+        """
+        op = getattr(base_of(tensor).target, "overloadpacket", None)
+        if not self.inductor or op in _MATMULS:
+            return tensor
+        strides = [
+            s if type(s) is int else s.node.expr for s in _value(tensor).stride()
+        ]
+        force = torch.ops.prims.inductor_force_stride_order.default
+        return self.call(like, force, tensor, list(map(self.size, strides)))
 
     def assign(self, to_forward: bool) -> None:
         """Say which pass the nodes belong to that were made since the last call."""

@@ -153,15 +153,18 @@ def _add_up(build: Builder, op: Node, total: Node | None, args: Any) -> Node:
         part = build.call(
             op, aten.sum.dim_IntList, args[0], dims, keep, dtype=_wide(op)
         )
-    elif (
-        total is not None
-        and target is aten.mm.default
-        and op.meta["val"].dtype == _wide(op)
-    ):
-        return build.call(op, aten.addmm.default, total, *args)
+    elif op.meta["val"].device.type == "cuda" and op.meta["val"].dtype != _wide(op):
+        part = build.call(op, target.overloadpacket.dtype, *args, _wide(op))
     else:
-        part = build.cast(op, build.call(op, target, *args), _wide(op))
-    return part if total is None else build.call(op, aten.add.Tensor, total, part)
+        # A product that was rounded to 16 bits first would add an error for each slice.
+        args = [build.cast(op, operand, _wide(op)) for operand in args]
+        if total is not None:
+            adding = aten.addmm if target is aten.mm.default else aten.baddbmm
+            return build.call(op, adding.default, total, *args)
+        part = build.call(op, target, *args)
+    if total is not None:
+        part = build.call(op, aten.add.Tensor, total, part)
+    return build.stored(op, part)
 
 
 def _join(
@@ -211,7 +214,9 @@ def _with_unit_factor(build: Builder, loop: Loop) -> dict[Node, Node]:
     return copies
 
 
-def _run_slices(build: Builder, loop: Loop, slices: list[_Slice]) -> dict[Node, Node]:
+def _run_slices(
+    build: Builder, loop: Loop, slices: list[_Slice], leaving: list[Node]
+) -> dict[Node, Node]:
     """Fill in each slice's values, and return the sums over all of them."""
     outside, totals = _with_unit_factor(build, loop), {}
     for one, (op, rule) in itertools.product(slices, loop.rules.items()):
@@ -224,7 +229,7 @@ def _run_slices(build: Builder, loop: Loop, slices: list[_Slice]) -> dict[Node, 
             part = (
                 made if node is op else build.call(node, operator.getitem, made, index)
             )
-            one.values[node] = part
+            one.values[node] = build.stored(node, part) if node in leaving else part
     for node in build.created:
         node.meta[NEVER_SAVED] = True
     for op, total in totals.items():
@@ -246,7 +251,7 @@ def unroll(build: Builder, sizes: Sizes, loop: Loop, bounds: list[Size]) -> None
     leaving = [node for node in values if not loop.replaced.issuperset(node.users)]
     slices = [_Slice(build, bounds, index) for index in range(len(bounds) - 1)]
     with build.graph.inserting_before(max(loop.replaced)):
-        new = _run_slices(build, loop, slices)
+        new = _run_slices(build, loop, slices, leaving)
         for node in leaving:
             new[node] = new.get(node) or _join(build, sizes, node, values[node], slices)
             if loop.factor is not None:

@@ -1,0 +1,202 @@
+"""Ordinary training scripts. Nothing here knows of the limit: ``steps.py`` sets it.
+
+Each prints one line of JSON, with the peak and the loss of every step.
+"""
+
+import argparse
+import json
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.distributed.fsdp import fully_shard
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from . import meter
+
+
+LAYERS, WIDTH, VOCABULARY, BATCH, LENGTH = 6, 64, 2048, 4, 256
+_SHAPE = {
+    "num_hidden_layers": LAYERS,
+    "hidden_size": WIDTH,
+    "intermediate_size": WIDTH * 7 // 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCABULARY,
+    "use_cache": False,
+}
+
+
+class Run:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.losses: list[float] = []
+
+    def llama(self, **changes: Any) -> Any:
+        config = transformers.LlamaConfig(**{**_SHAPE, **changes})
+        return self.prepared(transformers.LlamaForCausalLM(config))
+
+    def prepared(self, model: Any) -> Any:
+        if self.args.checkpoint:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return model.train()
+
+    def compile(self, *modules: nn.Module) -> None:
+        for module in () if self.args.checkpoint else modules:
+            module.compile(backend=self.args.backend)
+
+    def loop(self, model: Any, micro_batches: int = 1, autocast: bool = False) -> None:
+        parameters = [p for p in model.parameters() if p.requires_grad]
+        optimizer = torch.optim.AdamW(parameters)
+        for _ in range(self.args.steps):
+            for _ in range(micro_batches):
+                tokens = torch.randint(VOCABULARY, (BATCH, LENGTH))
+                with torch.autocast("cpu", torch.bfloat16, autocast):
+                    loss = model(input_ids=tokens, labels=tokens).loss
+                loss.backward()
+            nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            self.losses.append(loss.item())
+
+
+def trainer(run: Run, vocabulary: int = VOCABULARY) -> None:
+    """Padded batches of varying length."""
+    rng = random.Random(0)
+    lengths = [rng.randint(32, LENGTH) for _ in range(BATCH * 4 * run.args.steps)]
+    rows = [torch.randint(vocabulary, (length,)).tolist() for length in lengths]
+
+    def pad(batch: list[list[int]]) -> dict[str, torch.Tensor]:
+        tokens = [torch.tensor(row) for row in batch]
+        labels = nn.utils.rnn.pad_sequence(tokens, True, -100)
+        ids = labels.clamp(min=0)
+        return {"input_ids": ids, "labels": labels, "attention_mask": labels >= 0}
+
+    compiled = {"torch_compile": True, "torch_compile_backend": run.args.backend}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            max_steps=3 * run.args.steps,
+            per_device_train_batch_size=BATCH,
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+            use_cpu=True,
+            **({} if run.args.checkpoint else compiled),
+        )
+        model = run.llama(vocab_size=vocabulary)
+        job = transformers.Trainer(model, arguments, pad, rows)
+        job.train()
+    run.losses = [row["loss"] for row in job.state.log_history if "loss" in row]
+
+
+def trainer_32k(run: Run) -> None:
+    trainer(run, 32_000)
+
+
+def blocks(run: Run) -> None:
+    """Blocks compiled one by one, and gradient accumulation."""
+    model = run.llama(vocab_size=VOCABULARY)
+    run.compile(*model.model.layers)
+    run.loop(model, micro_batches=2)
+
+
+def breaks(run: Run) -> None:
+    model = run.llama()
+    for layer in model.model.layers[1::3]:
+        layer.mlp.register_forward_hook(lambda *_: print(end=""))
+    run.compile(model)
+    run.loop(model)
+
+
+def mixtral(run: Run) -> None:
+    shape = {**_SHAPE, "num_hidden_layers": 3, "num_local_experts": 4}
+    config = transformers.MixtralConfig(**shape, experts_implementation="eager")
+    model = run.prepared(transformers.MixtralForCausalLM(config))
+    run.compile(model)
+    run.loop(model)
+
+
+class Adapted(nn.Module):
+    def __init__(self, frozen: nn.Linear) -> None:
+        super().__init__()
+        self.frozen = frozen
+        self.down = nn.Linear(frozen.in_features, 8, bias=False)
+        self.up = nn.Linear(8, frozen.out_features, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.frozen(x) + self.up(self.down(nn.functional.dropout(x, 0.1)))
+
+
+def lora(run: Run) -> None:
+    """Low-rank adapters with dropout, under bfloat16 autocast."""
+    model = run.llama().requires_grad_(False)
+    for attention in (layer.self_attn for layer in model.model.layers):
+        attention.q_proj = Adapted(attention.q_proj)
+        attention.v_proj = Adapted(attention.v_proj)
+    run.compile(model)
+    run.loop(model, autocast=True)
+
+
+def ddp(run: Run) -> None:
+    model = nn.parallel.DistributedDataParallel(run.llama(), bucket_cap_mb=1)
+    run.compile(model)
+    run.loop(model)
+
+
+def fsdp2(run: Run) -> None:
+    model, mesh = run.llama(), dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    run.compile(model)
+    run.loop(model)
+
+
+SCRIPTS: dict[str, Callable[[Run], None]] = {
+    script.__name__: script
+    for script in (trainer, trainer_32k, blocks, breaks, mixtral, lora, ddp, fsdp2)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("script", choices=SCRIPTS)
+    parser.add_argument("--backend", default="aot_eager")
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--checkpoint", action="store_true", help="eager, per block")
+    parser.add_argument("--budget", type=float, default=1.0)
+    run = Run(parser.parse_args())
+    torch._functorch.config.activation_memory_budget = run.args.budget
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if distributed := "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    steps: list[tuple[int, float, int]] = []
+
+    def note(*_: Any) -> None:
+        steps.append(
+            (meter.take_peak(), time.perf_counter(), counters["aot_autograd"]["total"])
+        )
+
+    register_optimizer_step_post_hook(note)
+    SCRIPTS[run.args.script](run)
+    if not distributed or dist.get_rank() == 0:
+        peaks, _, compiles = zip(*steps)
+        result = {"peaks": peaks, "losses": run.losses, "compiles": compiles}
+        result["new_code"] = counters["inductor"]["fxgraph_cache_miss"]
+        print("RESULT", json.dumps(result), flush=True)
+    if distributed:
+        dist.barrier()
+        os._exit(0)  # gloo's threads can abort the interpreter as it shuts down
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""What the step knows of a graph, and of each time that Dynamo compiled it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, TYPE_CHECKING
+
+from ..memory_model.simulator import Footprint
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from .sharing import Choice
+
+
+# A value for each of a graph's symbolic sizes.
+SizeValues = dict[Any, int]
+
+
+@dataclass(eq=False)
+class StepGraph:
+    """One graph. It keeps its identity when Dynamo compiles it again."""
+
+    name: str
+    input_shapes: str = ""
+    # The bytes that it allocates, as a polynomial in its symbols; empty if static.
+    growth: dict[Any, float] = field(default_factory=dict)
+    # Its plans at ``sizes``, which are those of its first compile.
+    sizes: SizeValues = field(default_factory=dict)
+    options: list[Choice] = field(default_factory=list)
+    forward_flops: int = 0
+    # The parameters' gradients, which no plan and no batch size changes.
+    gradient_bytes: int = 0
+    # The largest sizes that it was seen to be called with.
+    largest: SizeValues = field(default_factory=dict)
+    # The sizes that its share of the limit is for; None until it has one.
+    shared_sizes: SizeValues | None = None
+    compiles: list[Compile] = field(default_factory=list)
+
+    def load(self, sizes: SizeValues) -> float:
+        """A number that is proportional to its activations at these sizes."""
+        terms = (size * float(e.xreplace(sizes)) for e, size in self.growth.items())
+        return sum(terms) or 1
+
+    def resized(self, choice: Choice, old: SizeValues, new: SizeValues) -> Choice:
+        """A rough figure, to divide the room by. A recompile finds the true one."""
+        if old == new:
+            return choice
+        ratio, (forward, held, backward) = (
+            self.load(new) / self.load(old),
+            choice.footprint,
+        )
+        fixed = min(self.gradient_bytes, backward)
+        backward = max(fixed + int((backward - fixed) * ratio), int(held * ratio))
+        footprint = Footprint(int(forward * ratio), int(held * ratio), backward)
+        time, flops = choice.time * ratio, choice.flops_redone * ratio
+        return choice._replace(footprint=footprint, time=time, flops_redone=flops)
+
+
+@dataclass(eq=False)
+class Compile:
+    """One compile of a graph. Dynamo guards on ``is_current``."""
+
+    graph: StepGraph
+    choice: Choice
+    sizes: SizeValues
+    # Whether it was made to a share of the limit. If not, it is lean.
+    has_share: bool
+    # The gradients among what is alive at its backward's peak.
+    gradients_at_peak: int
+    on_guard: Callable[[], None]
+    is_stale: bool = False
+
+    @property
+    def is_current(self) -> bool:
+        # This is the last chance to change a plan before the step uses it.
+        self.on_guard()
+        return not self.is_stale

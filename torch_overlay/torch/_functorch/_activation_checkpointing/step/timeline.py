@@ -1,0 +1,162 @@
+"""Record a step: the device's memory at the start and the end of every compiled pass.
+
+What the calls themselves hold is then taken out. The rest does not depend on the plans.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+from .census import bytes_of
+from .sharing import Moment
+
+
+if TYPE_CHECKING:
+    import torch
+
+    from .graphs import Compile, SizeValues, StepGraph
+    from .meters import Meter, Reading
+
+
+# A call's forward starts and has "returned". Its backward starts and is "done", or is
+# "retained" for another. Or else the call is "dropped". A compile ends in "compiled".
+Event = str
+
+
+@dataclass(eq=False)
+class Call:
+    compile: Compile
+    sizes: SizeValues
+    # Whether it holds its saved tensors. A checkpoint of the user's drops them.
+    holds: bool = True
+
+
+class _Mark(NamedTuple):
+    event: Event
+    call: Any
+    # For "returned", the bytes of the results. For "backward", those of the tangents.
+    size: int
+    gradients: int
+
+
+class Sample(NamedTuple):
+    """The fullest instant of one moment."""
+
+    # All that is held beside the calls' own memory, and the gradients among that.
+    outside: int
+    gradients: int
+    # How far the running pass went over its footprint, if that is known.
+    overrun: int
+    # The latest call, to whose sizes the eager code's memory is taken to be due.
+    call: Call | None
+
+
+@dataclass
+class Timeline:
+    """One step, from its first compiled call."""
+
+    # The bytes held at the start, and the most that were held at any time.
+    resident: int = 0
+    peak: int = 0
+    samples: dict[Moment, list[Sample]] = field(default_factory=dict)
+    calls: Counter[StepGraph] = field(default_factory=Counter)
+    # The peak between each mark and the next, with the event that ended the stretch.
+    curve: list[tuple[int, str]] = field(default_factory=list)
+    has_compile: bool = False
+
+    def add(self, moment: Moment, sample: Sample) -> None:
+        kept = self.samples.setdefault(moment, [])
+        sizes = sample.call and sample.call.sizes
+        rivals = [s for s in kept if (s.call and s.call.sizes) == sizes]
+        if all(s.outside + s.overrun < sample.outside + sample.overrun for s in rivals):
+            kept[:] = [s for s in kept if s not in rivals] + [sample]
+
+
+class Recorder:
+    def __init__(
+        self, meter: Meter, device: str, trainable: list[torch.Tensor]
+    ) -> None:
+        self._meter, self._device, self._trainable = meter, device, trainable
+        self.timeline = Timeline()
+        self._marks: list[_Mark] = []
+        self._waiting: dict[Call, int] = {}  # with the bytes that each holds
+        self._latest: Call | None = None
+
+    def mark(self, event: Event, call: Call | None = None, tensors: Any = ()) -> None:
+        self._meter.mark(len(self._marks))
+        gradients = self._marks[-1].gradients if self._marks else 0
+        if event in ("forward", "backward", "other"):
+            gradients = bytes_of((p.grad for p in self._trainable), self._device)
+        self._marks.append(
+            _Mark(event, call, bytes_of(tensors, self._device), gradients)
+        )
+
+    def _sample(
+        self, level: int, gradients: int, overrun: int = 0, **running: Any
+    ) -> None:
+        counts = Counter(call.compile.graph for call in self._waiting)
+        outside = level - sum(self._waiting.values())
+        moment = Moment(tuple(counts.items()), **running)
+        self.timeline.add(moment, Sample(outside, gradients, overrun, self._latest))
+
+    def _end_pass(self, first: _Mark, start: int, last: _Mark, end: Reading) -> None:
+        call, in_backward = first.call, first.event == "backward"
+        footprint = call.compile.choice.footprint
+        if in_backward:
+            held = self._waiting.pop(call, 0)
+            start -= held + first.size
+        else:
+            held = max(end.level - start - last.size, 0)
+            self.timeline.calls[call.compile.graph] += 1
+        overrun = (
+            end.peak
+            - start
+            - (footprint.backward if in_backward else footprint.forward)
+        )
+        if call.sizes != call.compile.sizes or self.timeline.has_compile:
+            overrun = 0
+        running = {"running": call.compile.graph, "in_backward": in_backward}
+        self._sample(start, first.gradients, max(overrun, 0), **running)
+        if call.holds and last.event != "done":
+            self._waiting[call] = held
+
+    def finish_round(self) -> bool:
+        """Stop the meter, and add what it saw. False if it was broken off."""
+        self.mark("other")
+        marks, self._marks = self._marks, []
+        if (readings := self._meter.stop()) is None:
+            return False
+        timeline = self.timeline
+        timeline.resident = timeline.resident or readings[min(readings)].level
+        opened: tuple[_Mark, int] | None = None
+        peak = 0
+        for index, reading in readings.items():
+            mark = marks[index]
+            # What a compile holds at its peak is not the step's.
+            peak = max(
+                peak, reading.level if mark.event == "compiled" else reading.peak
+            )
+            timeline.peak = max(timeline.peak, peak)
+            if opened is None:
+                self._latest = mark.call or self._latest
+                self._sample(peak, mark.gradients)
+                if mark.event == "dropped":
+                    self._waiting.pop(mark.call, None)
+                if mark.event in ("forward", "backward"):
+                    opened = mark, reading.level
+            elif mark.call is opened[0].call and mark.event in (
+                "returned",
+                "done",
+                "retained",
+            ):
+                self._end_pass(*opened, mark, reading._replace(peak=peak))
+                opened = None
+            else:  # inside a pass, as when a checkpoint runs a forward again
+                if mark.event == "dropped" and mark.call is not opened[0].call:
+                    self._waiting.pop(mark.call, None)
+                continue
+            timeline.curve.append((peak, mark.event))
+            peak = 0
+        return True

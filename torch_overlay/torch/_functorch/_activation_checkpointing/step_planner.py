@@ -1,0 +1,245 @@
+"""Plan one graph under ``step_memory_limit``: lean at first, and later to its share."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch._guards import CompileContext
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .call_checks import warn_once
+from .graphs.nodes import is_collective
+from .graphs.size_ranges import bytes_by_growth
+from .graphs.sizes import limited_device, tensors_of
+from .memory_model.at_peak import at_peak
+from .peak_limit import format_peak_limit
+from .plan_space import MANY_CALLS, PlanSpace
+from .refusal import describe_floor, input_shapes
+from .report.files import logging_failure
+from .step.census import take_census
+from .step.graphs import Compile, StepGraph
+from .step.planning import StepLimitError
+from .step.sharing import Choice
+
+
+if TYPE_CHECKING:
+    from .graphs.joint import JointGraph
+    from .graphs.plan import Plan
+    from .memory_model.simulator import Footprint
+    from .peak_planner import PeakPlanner
+    from .plan_space import Option
+    from .step.census import Census
+    from .step.controller import Controller
+
+
+# A key of the joint module's ``meta``, for the ``StepRequest``.
+STEP_REQUEST = "step_request"
+# Gradients and Adam's two moments, which the first compile cannot see yet.
+_COPIES_TO_COME = 3
+# A lean plan, or a probe, takes at most this share of the room that seems to be free.
+_CAUTION = 0.4
+# A lean plan serves batches up to this many times larger than that of its compile.
+_LEAN_GROWTH = 2
+
+
+def describe_residents(census: Census) -> str:
+    other = census.total - census.parameters - census.optimizer_state
+    rows = {
+        "parameters": census.parameters,
+        "gradients, once all exist": census.trainable_bytes,
+        "optimizer state so far": census.optimizer_state,
+        "other tensors": other,
+    }
+    return "".join(
+        f"\n  {name}: {format_peak_limit(size)}" for name, size in rows.items()
+    )
+
+
+def _identity(joint: JointGraph) -> str:
+    """The same whenever Dynamo traces the same graph again."""
+    inputs = joint.graph.find_nodes(op="placeholder")
+    shapes = [
+        (value.shape, value.dtype) for node in inputs for value in tensors_of(node)
+    ]
+    targets = [str(node.target) for node in joint.graph.nodes]
+    return hashlib.sha256(repr((shapes, targets)).encode()).hexdigest()
+
+
+def _device_has_room(device: str, size: int) -> bool:
+    with torch.utils._python_dispatch._disable_current_modes():
+        try:
+            torch.empty(size, dtype=torch.uint8, device=device)
+        except RuntimeError:
+            return False
+    return True
+
+
+class StepPlanner:
+    def __init__(self, planner: PeakPlanner) -> None:
+        self._planner, self.joint = planner, planner.joint
+        self._request: Any = self.joint.module.meta.get(STEP_REQUEST)
+        self._controller: Any = None
+        # A nested region keeps its default plan: the graph around it redoes it or not.
+        if self._request is not None and "desc" in self.joint.graph.output_node().meta:
+            self._controller = self._request.open(limited_device(self.joint.graph))
+        if self._controller is not None:
+            name = str(CompileContext.current_compile_id() or "unknown")
+            graphs = self._controller.graphs
+            self._graph = graphs.setdefault(_identity(self.joint), StepGraph(name))
+
+    def _choice(
+        self, space: PlanSpace, option: Option, exact: Footprint | None = None
+    ) -> Choice:
+        footprint, graph = exact or option.footprint, option.model.graph
+        if graph.caller_keeps_results:  # the step measures what the caller keeps
+            backward = footprint.backward - graph.bytes_of(graph.results)
+            footprint = footprint._replace(backward=backward)
+        is_exact = exact is not None or not self.joint.inductor
+        return Choice(footprint, option.time, space.flops_redone(option), is_exact)
+
+    def _candidates(self, space: PlanSpace) -> list[Option]:
+        options = space.frontier()
+        if not space.returns_a_loss():
+            options += space.frontier(MANY_CALLS)
+        return list(dict.fromkeys(options))
+
+    def _record(
+        self, space: PlanSpace, option: Option, choice: Choice, has_share: bool
+    ) -> None:
+        graph, model = self._graph, option.model
+        if not graph.options:
+            sizes = space.sizes
+            totals = bytes_by_growth(self.joint.graph, sizes)
+            graph.growth = {
+                expr: size / sizes.of(expr) for expr, size in totals.items()
+            }
+            graph.sizes, graph.input_shapes = sizes.values, input_shapes(space.model)
+            graph.options = [self._choice(space, o) for o in self._candidates(space)]
+            graph.forward_flops = space.forward_flops
+            graph.gradient_bytes = space.model.parameter_gradient_bytes()
+        roles = at_peak(model.graph, space.search(model).estimate(option.saved)).roles
+        gradients = model.graph.bytes_of(model.graph.gradients & roles.keys())
+        self._request.compile = Compile(
+            graph,
+            choice,
+            space.sizes.values,
+            has_share,
+            min(gradients, graph.gradient_bytes),
+            self._controller.look_for_growth,
+        )
+
+    def observe(self, plan: Plan) -> None:
+        """Offer the step a plan that was chosen without it, for the report's sake."""
+        if self._controller is not None and self._controller.limit is None:
+            with logging_failure():
+                space = self._planner.space
+                option = space.option(plan.saved, space.model_of(plan))
+                self._record(space, option, self._choice(space, option), False)
+
+    def _space(self, sizes: Any, room: float) -> PlanSpace:
+        space = PlanSpace(self.joint, sizes, room, caller_keeps_results=False)
+        self._planner.space = space
+        return space
+
+    def _to_share(self, controller: Controller, sizes: Any, room: float) -> Plan:
+        space, graph, size_range = (
+            self._space(sizes, room),
+            self._graph,
+            self._planner.range,
+        )
+        sharing: Any = controller.sharing
+        excess = sharing.excess(graph, exact=True)
+        weights = {sharing.other_calls(graph)} | (
+            {0} if space.returns_a_loss() else {MANY_CALLS}
+        )
+
+        def pick(margin: int) -> Option | None:
+            if excess(space.default.footprint) + margin <= 0:
+                return space.default
+            fitting = [
+                o for o in self._candidates(space) if excess(o.footprint) + margin <= 0
+            ]
+            best = min(fitting, key=lambda option: option.time, default=None)
+            if best is None:
+                return None
+            for weight in sorted(weights):
+                slack = -excess(best.footprint) - margin
+                option = space.best_under(best.footprint.peak(weight) + slack, weight)
+                if (
+                    option
+                    and option.time < best.time
+                    and excess(option.footprint) + margin <= 0
+                ):
+                    best = option
+            return best
+
+        option = space.fit(pick, excess, controller.target) or min(
+            self._candidates(space), key=lambda option: excess(option.footprint)
+        )
+        footprint = space.measure(option)
+        choice = self._choice(space, option, footprint)
+        sharing.choose(graph, choice)
+        if size_range.is_dynamic:
+            size_range.guard_above(space.sizes, footprint.peak(), 0)
+        self._record(space, option, choice, True)
+        return self._planner.as_plan(option, footprint.peak())
+
+    def _lean(
+        self, controller: Controller, census: Census, level: int, room: float
+    ) -> Plan:
+        size_range = self._planner.range
+        space = self._space(size_range.current, room)
+        is_first_step = controller.steps == 0
+        to_come = census.trainable_bytes * (_COPIES_TO_COME if is_first_step else 1)
+        growth = _LEAN_GROWTH if size_range.is_dynamic else 1
+        option = space.lean((controller.target - level - to_come) * _CAUTION / growth)
+        peak = option.footprint.peak()
+        if size_range.is_dynamic and option != space.lean(0):
+            size_range.guard_above(space.sizes, peak, peak * (growth - 1))
+        self._record(space, option, self._choice(space, option), False)
+        plan = self._planner.as_plan(option, None)
+        limit = controller.limit or 0
+        if level + peak > limit:
+            if _device_has_room(controller.device, peak):
+                warn_once(
+                    "step_memory_limit cannot be met. The step goes on for now, to "
+                    "measure the lowest limit that would do."
+                )
+            else:
+                needed = math.ceil((level + peak) / (1 - controller.reserve))
+                details = (
+                    f" That counts only what exists so far:{describe_residents(census)}"
+                    f"\n  this graph's least activations: {format_peak_limit(peak)}"
+                    f"{describe_floor(option)}"
+                )
+                plan.error = StepLimitError(limit, needed, details)
+        return plan
+
+    def choose(self) -> Plan:
+        controller = self._controller
+        if controller is None:
+            return self.joint.plan_at(1.0)
+        if self.joint.settings.peak_limit is not None:
+            warn_once(
+                "step_memory_limit is set, so activation_memory_peak_limit is ignored."
+            )
+        # Ranks plan apart, so none may redo a collective, even inside a checkpoint.
+        for node in self.joint.graph.nodes:
+            if is_collective(node.target) and self.joint.node_info.is_required_fw(node):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        census = take_census(controller.device, self._request.examples)
+        level = census.total if controller.device == "cpu" else controller.meter.level()
+        room = max(controller.target - level, 0) * _CAUTION
+        shared, size_range = self._graph.shared_sizes, self._planner.range
+        sizes = None if shared is None else size_range.at(shared)
+        if sizes is not None and size_range.is_within(sizes):
+            plan = self._to_share(controller, sizes, room)
+        else:
+            if sizes is not None:
+                size_range.guard_beyond(sizes)
+            plan = self._lean(controller, census, level, room)
+        self._planner.warn_of_guesses()
+        return plan
