@@ -4,13 +4,14 @@ RELEASES := 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-releases lint patches bench bench-peak clean
+.PHONY: demo test test-releases lint patches clean check-cuda
+.PHONY: bench bench-peak bench-limits bench-steps bench-slicing
 
 demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
 
 test: patches $(VENV)/.has-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 $(ARGS)
 
 test-releases: patches $(VENV)/.has-test
 	$(BIN)/python tools/check_releases.py $(RELEASES)
@@ -32,6 +33,19 @@ bench: patches $(VENV)/.has-bench
 
 bench-peak: patches $(VENV)/.has-bench $(VENV)/.has-models
 	$(BIN)/python -m benchmarks.peak $(ARGS)
+
+bench-limits: patches $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.limits $(ARGS)
+
+bench-steps: patches $(VENV)/.has-bench $(VENV)/.has-models
+	$(BIN)/python -m benchmarks.steps $(ARGS)
+
+bench-slicing: patches $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.slicing $(ARGS)
+
+# On the torch that is installed, with no venv and no network.
+check-cuda: patches
+	PYTHONPATH=tools $(PYTHON) -m benchmarks.check_cuda $(ARGS)
 
 clean:
 	rm -rf .venv-* build dist

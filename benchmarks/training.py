@@ -8,7 +8,6 @@ import json
 import os
 import random
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from . import meter
 
 
-LAYERS, WIDTH, VOCABULARY, BATCH, LENGTH = 6, 64, 2048, 4, 256
+LAYERS, WIDTH, VOCABULARY, BATCH, LENGTH = 4, 64, 2048, 4, 256
 _SHAPE = {
     "num_hidden_layers": LAYERS,
     "hidden_size": WIDTH,
@@ -84,7 +83,7 @@ def trainer(run: Run, vocabulary: int = VOCABULARY) -> None:
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
-            max_steps=3 * run.args.steps,
+            max_steps=2 * run.args.steps,
             per_device_train_batch_size=BATCH,
             logging_steps=1,
             save_strategy="no",
@@ -104,21 +103,21 @@ def trainer_32k(run: Run) -> None:
 
 def blocks(run: Run) -> None:
     """Blocks compiled one by one, and gradient accumulation."""
-    model = run.llama(vocab_size=VOCABULARY)
+    model = run.llama()
     run.compile(*model.model.layers)
     run.loop(model, micro_batches=2)
 
 
 def breaks(run: Run) -> None:
     model = run.llama()
-    for layer in model.model.layers[1::3]:
+    for layer in model.model.layers[1::2]:
         layer.mlp.register_forward_hook(lambda *_: print(end=""))
     run.compile(model)
     run.loop(model)
 
 
 def mixtral(run: Run) -> None:
-    shape = {**_SHAPE, "num_hidden_layers": 3, "num_local_experts": 4}
+    shape = {**_SHAPE, "num_local_experts": 4}
     config = transformers.MixtralConfig(**shape, experts_implementation="eager")
     model = run.prepared(transformers.MixtralForCausalLM(config))
     run.compile(model)
@@ -172,24 +171,20 @@ def main() -> None:
     parser.add_argument("--backend", default="aot_eager")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--checkpoint", action="store_true", help="eager, per block")
-    parser.add_argument("--budget", type=float, default=1.0)
     run = Run(parser.parse_args())
-    torch._functorch.config.activation_memory_budget = run.args.budget
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if distributed := "RANK" in os.environ:
         dist.init_process_group("gloo")
-    steps: list[tuple[int, float, int]] = []
+    steps: list[tuple[int, int]] = []
 
     def note(*_: Any) -> None:
-        steps.append(
-            (meter.take_peak(), time.perf_counter(), counters["aot_autograd"]["total"])
-        )
+        steps.append((meter.take_peak(), counters["aot_autograd"]["total"]))
 
     register_optimizer_step_post_hook(note)
     SCRIPTS[run.args.script](run)
     if not distributed or dist.get_rank() == 0:
-        peaks, _, compiles = zip(*steps)
+        peaks, compiles = zip(*steps)
         result = {"peaks": peaks, "losses": run.losses, "compiles": compiles}
         result["new_code"] = counters["inductor"]["fxgraph_cache_miss"]
         print("RESULT", json.dumps(result), flush=True)

@@ -9,7 +9,8 @@ import random
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import assert_same_step, mlp_inputs, train_step
+from ac_budget_utils import assert_same_step, mlp, mlp_inputs, train_step
+from torch._functorch import config
 from torch._functorch._activation_checkpointing.settings import SOLVERS
 from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.utils.checkpoint import checkpoint
@@ -31,6 +32,14 @@ PURE = [
     "{a} * {s}.cos()",
     "({a} + {s}[:1]).sin()",
     "{a} * {s}.clone()",
+    "softsign({a})",
+    "Cube.apply({a}.tanh())",
+    "{a} * branch({b}.detach())",
+    "in_bfloat16({a}, {w})",
+    # Wide enough to be sliced.
+    "F.gelu({a} @ {w}.repeat(1, 8)) @ {w}.repeat(8, 1) / 8",
+    "{a} + ({a} @ {w}.repeat(1, 8)).logsumexp(-1, True) / 4",
+    "({a} @ {b}.t() / 8).softmax(-1) @ {b}",
 ]
 RANDOM = [
     "F.dropout({a}, 0.3)",
@@ -45,6 +54,51 @@ UPDATES = [
     "{s}.mul_(0.5).add_({a}.detach().mean(0), alpha=0.5)",
     "{s}[:4].neg_()",
 ]
+
+
+@torch.library.custom_op("ac_gradients::softsign", mutates_args=())
+def softsign(x: torch.Tensor) -> torch.Tensor:
+    return F.softsign(x)
+
+
+softsign.register_fake(torch.empty_like)
+softsign.register_autograd(
+    lambda ctx, grad: grad / (1 + ctx.saved_tensors[0].abs()).square(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.square())
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad * ctx.saved_tensors[0]
+
+
+class CountBackwards(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, count):
+        ctx.count = count
+        return x * 1.0
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.count.add_(1)
+        return grad, None
+
+
+def branch(x):
+    return torch.cond(x[0, 0] > 0, torch.sin, torch.cos, (x,))
+
+
+def in_bfloat16(x, w):
+    # Whole numbers, which no order of rounding can change.
+    with torch.autocast("cpu", torch.bfloat16):
+        return x * (x.detach().sign() @ w.detach().sign()).float().cos()
 
 
 def random_program(rng, noisy):
@@ -76,12 +130,18 @@ def random_program(rng, noisy):
             value = expression(names)
         names.append(f"h{step}")
         lines.append(f"{names[-1]} = {value}")
-    lines.append(f"return ({names[-1]} + {rng.choice(names)}).sin().mean()")
-    return "def net(s0, s1, x, w0, w1, w2):\n" + "".join(f"    {s}\n" for s in lines)
+    last = f"({names[-1]} + {rng.choice(names)} + count).sin()"
+    lines.append(f"last = CountBackwards.apply({last}, count)")
+    logits = "last @ w1.repeat(1, 16) + x[:, :1] * torch.arange(16 * WIDTH).sin()"
+    losses = ["last.mean()", f"F.cross_entropy({logits}, x.argmax(1))"]
+    lines.append(f"return {rng.choice(losses)}")
+    return "def net(count, s0, s1, x, w0, w1, w2):\n" + "".join(
+        f"    {s}\n" for s in lines
+    )
 
 
 def build(source, region):
-    scope = {"torch": torch, "F": F, "WIDTH": WIDTH, "region": region}
+    scope = {**globals(), "region": region}
     exec(source, scope)
     return scope["net"]
 
@@ -92,22 +152,33 @@ class TestGradientsUnderBudgets(TestCase):
         noisy, dynamic = rng.random() < 0.6, rng.random() < 0.3
         source = random_program(rng, noisy)
         net = build(source, lambda fn, h: checkpoint(fn, h, use_reentrant=False))
-        inputs = [torch.linspace(0.5, 1.5, WIDTH), torch.linspace(-1, 1, WIDTH)]
+        inputs = [
+            torch.zeros(WIDTH),
+            torch.linspace(0.5, 1.5, WIDTH),
+            torch.linspace(-1, 1, WIDTH),
+        ]
         inputs += mlp_inputs(batch=rng.choice([24, 200]), width=WIDTH)
         solvers = [
             name for name in SOLVERS if name not in ("ilp", "dynamic_memory_budget_dp")
         ]
         settings = [(1.0, "dp"), (0.0, rng.choice(solvers))]
+        settings += [(0.0, "peak")] * (backend == "aot_eager")
+        # Under Inductor, stock raises if a second forward writes a buffer by index.
+        forwards = rng.choice([1, 2]) if backend == "aot_eager" else 1
         settings += [(rng.uniform(0, 0.9), s) for s in rng.sample(solvers, trials)]
         # Eager is the reference unless it would draw other random numbers. It runs
         # without checkpoints, since those too would read a buffer after its update.
         plain = build(source, lambda fn, h: fn(h))
-        want = None if noisy else train_step(plain, inputs, None)
+        want = None if noisy else train_step(plain, inputs, None, forwards=forwards)
         for budget, solver in settings:
             try:
-                got = train_step(net, inputs, backend, budget, solver, dynamic)
+                got = train_step(
+                    net, inputs, backend, budget, solver, dynamic, forwards
+                )
                 want = want or got
-                assert_same_step(got, want, tolerance=1e-3)
+                assert_same_step(
+                    got, want, tolerance=1e-5 if backend == "aot_eager" else 1e-3
+                )
             except Exception as error:
                 case = f"{seed=} {backend=} {budget=} {solver=} {dynamic=}\n{source}"
                 raise AssertionError(case) from error
@@ -115,12 +186,40 @@ class TestGradientsUnderBudgets(TestCase):
     def test_aot_eager(self):
         for seed in range(PROGRAMS):
             with self.subTest(seed=seed):
-                self.check(seed, "aot_eager", trials=4)
+                self.check(seed, "aot_eager", trials=2)
 
     def test_inductor(self):
         for seed in range(PROGRAMS // 8):
             with self.subTest(seed=seed):
                 self.check(10_000 + seed, "inductor", trials=1)
+
+    def test_an_opaque_input(self):
+        objects = getattr(torch._library, "opaque_object", None)
+        if not hasattr(config, "unsafe_treat_script_objects_as_zero_size"):
+            self.skipTest("needs opaque objects as inputs")
+        from torch._opaque_base import OpaqueBase
+
+        class Knob(OpaqueBase):
+            factor = 1.5
+
+        objects.register_opaque_type(Knob, typ="reference")
+
+        @torch.library.custom_op("ac_gradients::scale", mutates_args=())
+        def scale(x: torch.Tensor, knob: Knob) -> torch.Tensor:
+            return x * knob.factor
+
+        scale.register_fake(lambda x, knob: torch.empty_like(x))
+        scale.register_autograd(
+            lambda ctx, grad: (scale(grad, ctx.knob), None),
+            setup_context=lambda ctx, inputs, output: setattr(ctx, "knob", inputs[1]),
+        )
+        knob = Knob()
+        net = mlp(lambda h: scale(h, knob))
+        want = train_step(net, mlp_inputs(), None)
+        for budget, solver in ((0.5, "dp"), (0.5, "exact"), (0.0, "peak")):
+            assert_same_step(
+                train_step(net, mlp_inputs(), "aot_eager", budget, solver), want
+            )
 
 
 if __name__ == "__main__":

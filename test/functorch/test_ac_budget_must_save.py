@@ -44,6 +44,17 @@ class TestMustSave(TestCase):
         assert_same_step(got, train_step(net, inputs, None))
         self.assertEqual(got.backward_ops("nonzero"), [])
 
+    def test_collective_of_another_namespace(self):
+        @torch.library.custom_op("ac_must_save::all_to_all", mutates_args=())
+        def exchange(x: torch.Tensor, group_name: str) -> torch.Tensor:
+            return x.flip(0)
+
+        exchange.register_fake(lambda x, group_name: torch.empty_like(x))
+        net = mlp(lambda h: h * exchange(h.detach(), "world"))
+        for budget in (0.0, 0.2):
+            got = train_step(net, mlp_inputs(), "aot_eager", budget)
+            self.assertEqual(got.backward_ops("all_to_all"), [])
+
     @unittest.skipUnless(dist.is_available(), "needs torch.distributed")
     def test_collective_is_not_repeated(self):
         from torch.testing._internal.distributed.fake_pg import FakeStore

@@ -85,6 +85,17 @@ class TestRandomOps(TestCase):
         got = self.check(net, mlp_inputs(), "aot_eager", (0.3, 0.0))
         self.assertEqual(got.backward_ops("noise.default"), [])
 
+    def test_custom_op_with_a_dropout_rate_and_no_tag(self):
+        @torch.library.custom_op("ac_budget::mask_of", mutates_args=())
+        def mask_of(like: torch.Tensor, dropout_p: float) -> torch.Tensor:
+            return F.dropout(torch.ones_like(like), dropout_p)
+
+        mask_of.register_fake(lambda like, dropout_p: torch.empty_like(like))
+        for rate, redone in ((0.5, 0), (0.0, 3)):
+            net = mlp(lambda h, rate=rate: h * mask_of(h.detach(), rate))
+            got = self.check(net, mlp_inputs(), "aot_eager", (0.3, 0.0))
+            self.assertEqual(len(got.backward_ops("mask_of")), redone)
+
     def test_checkpointed_custom_op_keeps_its_default_plan(self):
         def noisy(h):
             return checkpoint(

@@ -95,6 +95,46 @@ class TestUpdatedInputs(TestCase):
             got = grads(torch.compile(update, backend="aot_eager"))
         self.assertEqual(got, grads(update), atol=1e-3, rtol=1e-4)
 
+    @parametrize("backend", BACKENDS)
+    def test_buffer_that_the_backward_updates(self, backend):
+        class Count(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, state):
+                ctx.state = state
+                return x * 1.0
+
+            @staticmethod
+            def backward(ctx, grad):
+                ctx.state.add_(1)
+                return grad, None
+
+        def net(x, w, state):
+            for _ in range(3):
+                x = F.gelu(x @ w + state)
+            return Count.apply(x, state).square().mean()
+
+        def two_forwards(fn):
+            (x, w), state = mlp_inputs(layers=1), torch.zeros(32)
+            return torch.autograd.grad(fn(x, w, state) + fn(-x, w, state), w), state
+
+        for budget in (0.0, 0.4, 1.0) if backend == "aot_eager" else (1.0,):
+            torch._dynamo.reset()
+            with torch._functorch.config.patch(activation_memory_budget=budget):
+                got = two_forwards(torch.compile(net, backend=backend, fullgraph=True))
+            self.assertEqual(got, two_forwards(net))
+
+    def test_input_made_in_inference_mode(self):
+        def net(features, x, first, *weights):
+            return mlp()(x @ first + features, *weights)
+
+        with torch.inference_mode():
+            features = torch.randn(256, 32)
+        inputs = mlp_inputs()
+        want = torch.autograd.grad(net(features, *inputs), inputs[1:])
+        with torch._functorch.config.patch(activation_memory_budget=0.0):
+            loss = torch.compile(net, backend="aot_eager")(features, *inputs)
+        self.assertEqual(torch.autograd.grad(loss, inputs[1:]), want)
+
     def test_view_by_storage_offset(self):
         def net(state, x):
             loss = (x * state.as_strided((4, 4), (1, 1), 8).clone()).sin().sum()

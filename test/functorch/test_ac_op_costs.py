@@ -1,9 +1,15 @@
 # Owner(s): ["module: functorch"]
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
-from torch._functorch._activation_checkpointing.backends.costs import op_flops
+from torch._functorch._activation_checkpointing.backends.costs import (
+    call_flops,
+    op_flops,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_utils import run_tests, TestCase
+from torch.utils.flop_counter import flop_registry
 
 
 def flops(fn, *inputs):
@@ -18,6 +24,37 @@ class TestOpCosts(TestCase):
         q = torch.ones(4, 1, 256, 32)
         got = flops(lambda q: F.scaled_dot_product_attention(q, q, q), q)
         self.assertEqual(got, 2 * 2 * 4 * 256 * 256 * 32)
+
+    def test_an_op_whose_formula_refuses_its_arguments(self):
+        a, b = torch.ones(2, 3, 5), torch.ones(2, 5, 7)
+        refuse = mock.Mock(side_effect=TypeError)
+        call_flops.cache_clear()
+        with mock.patch.dict(flop_registry, {torch.ops.aten.bmm: refuse}):
+            self.assertEqual(flops(torch.bmm, a, b), 420)
+        refuse.assert_called_once()
+
+    def test_an_integer_matmul(self):
+        a, b = (torch.ones(s, dtype=torch.int8) for s in ((32, 16), (16, 8)))
+        self.assertEqual(flops(torch._int_mm, a, b), 2 * 32 * 16 * 8)
+
+    def test_an_opaque_op_is_not_cheap(self):
+        @torch.library.custom_op("ac_costs::_flash_attn_forward", mutates_args=())
+        def attention(
+            q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+        ) -> torch.Tensor:
+            return q.clone()
+
+        @torch.library.custom_op("ac_costs::kernel", mutates_args=())
+        def kernel(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        attention.register_fake(lambda q, k, v: torch.empty_like(q))
+        kernel.register_fake(torch.empty_like)
+        q, x = torch.ones(2, 256, 4, 32), torch.ones(256, 64)
+        heads = q.transpose(1, 2)
+        want = flops(lambda q: F.scaled_dot_product_attention(q, q, q), heads)
+        self.assertEqual(flops(lambda q: attention(q, q, q), q), want)
+        self.assertGreater(flops(kernel, x), flops(torch.mm, x, x[:64]))
 
 
 if __name__ == "__main__":

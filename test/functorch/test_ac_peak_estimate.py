@@ -1,11 +1,9 @@
 # Owner(s): ["module: functorch"]
 """Memory that no tensor of the joint graph stands for still has to fit the limit."""
 
-import re
-
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import measured_peak, mlp
+from ac_budget_utils import measured_peak, mlp, refusal
 from torch._functorch import config
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -13,6 +11,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
     TestCase,
 )
+from torch.utils.checkpoint import checkpoint
 
 
 def convolutions(op, image, dtype=torch.float32, **options):
@@ -29,6 +28,19 @@ def loss(op):
     return lambda x, w: op(x.t() @ w, x.t() @ x), [(8, 256), (8, 256)], torch.float32
 
 
+def recurrent(x, inner, hidden):
+    state = x[0]
+    for row in x:
+        state = torch.gru_cell(row, state, inner, hidden)
+    return state.square().mean()
+
+
+def decoder(x, *weights):
+    for weight in weights:
+        x = F.conv_transpose2d(x, weight, stride=2, padding=1).relu()
+    return x.square().mean()
+
+
 # The net, the shapes of its input and its weights, and their dtype.
 CASES = {
     "conv2d_of_one_image": convolutions(F.conv2d, (1, 16, 32, 32)),
@@ -37,6 +49,19 @@ CASES = {
     "dilated": convolutions(F.conv2d, (4, 8, 32, 32), torch.float64, dilation=2),
     "grouped": convolutions(F.conv2d, (4, 8, 32, 32), torch.float64, groups=2),
     "transposed": convolutions(F.conv_transpose2d, (4, 8, 32, 32), torch.float64),
+    "bfloat16": convolutions(F.conv2d, (4, 16, 32, 32), torch.bfloat16),
+    "decoder": (
+        decoder,
+        [(16, 64, 4, 4), (64, 16, 4, 4), (16, 3, 4, 4)],
+        torch.float32,
+    ),
+    "recurrent": (recurrent, [(8, 256, 32), (96, 32), (96, 32)], torch.float32),
+    "broadcast_gradient": (lambda x, w: F.gelu(w * 2).sum(), [(1,), (1024, 128)], None),
+    "fft": (
+        lambda x, w: torch.fft.rfft2(x * w).abs().sum(),
+        [(8, 64, 64), (64,)],
+        None,
+    ),
     "binary_cross_entropy": loss(F.binary_cross_entropy_with_logits),
     "smooth_l1": loss(F.smooth_l1_loss),
     "sum_of_a_mask": loss(lambda a, b: a.sum() / (b > 0).sum()),
@@ -80,9 +105,9 @@ class TestPeakEstimate(TestCase):
                 step(compiled)
             return compiled
 
-        with self.assertRaisesRegex(RuntimeError, "lowest peak") as caught:
-            compile_for("1KiB")
-        limit = int(re.search(r"(\d+) bytes\), gradients", str(caught.exception))[1])
+        limit = self.limit = refusal(
+            lambda: torch.compile(net, backend=backend)(x, *weights)
+        ).lowest
         compiled = compile_for(limit)
         grads = step(compiled)  # held, or their release would lower the measurement
         return measured_peak(lambda: step(compiled)) / limit, grads, step(net)
@@ -90,7 +115,7 @@ class TestPeakEstimate(TestCase):
     @parametrize("name", list(CASES))
     def test_temporaries(self, name):
         ratio, *_ = self.at_the_lowest_limit(*CASES[name], "aot_eager")
-        self.assertTrue(0.7 <= ratio <= 1.02, ratio)
+        self.assertTrue(0.95 <= ratio <= 1.01, ratio)
 
     def test_copy_of_a_result_that_is_saved(self):
         def net(x, first, *weights):
@@ -102,6 +127,27 @@ class TestPeakEstimate(TestCase):
         self.assertEqual(got, want)
         self.assertTrue(0.9 <= ratio <= 1.02, ratio)
 
+    def test_weights_used_twice_under_inductor(self):
+        def net(x, *weights):
+            def block(h, up, down):
+                return h + F.gelu(h @ up) @ down
+
+            def tower(h):
+                for pair in zip(weights[::2], weights[1::2]):
+                    h = checkpoint(block, h, *pair, use_reentrant=False)
+                return h.square().mean()
+
+            return tower(x[0]) + tower(x[1])
+
+        shapes = [(2, 1024, 32), *[(32, 128), (128, 32)] * 3]
+        ratio, *_ = self.at_the_lowest_limit(net, shapes, None, "inductor")
+        self.assertTrue(0.9 <= ratio <= 1.02, ratio)
+        x, *weights = (
+            torch.randn(shape, requires_grad=len(shape) == 2) for shape in shapes
+        )
+        eager = measured_peak(lambda: net(x, *weights).backward())
+        self.assertLess(self.limit, 1.25 * eager)
+
     def test_random_numbers_that_inductor_stores(self):
         def net(x, up, down, last):
             h = F.dropout(F.gelu(x @ up)) @ down
@@ -109,7 +155,7 @@ class TestPeakEstimate(TestCase):
 
         shapes = [(1024, 32), (32, 256), (256, 32), (32, 32)]
         ratio, *_ = self.at_the_lowest_limit(net, shapes, None, "inductor")
-        self.assertLessEqual(ratio, 1.15)
+        self.assertTrue(0.9 <= ratio <= 1.02, ratio)
 
 
 if __name__ == "__main__":

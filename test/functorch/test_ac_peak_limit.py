@@ -1,10 +1,13 @@
 # Owner(s): ["module: functorch"]
 import math
+import pickle
 import random
 
 from torch._functorch._activation_checkpointing.peak_limit import (
     format_peak_limit,
     parse_peak_limit,
+    parse_size,
+    PeakLimitError,
 )
 from torch.testing._internal.common_utils import run_tests, TestCase
 
@@ -50,8 +53,40 @@ class TestPeakLimit(TestCase):
 
     def test_hints(self):
         self.assertIn("could mean 6GB or 6GiB", self.error("6g"))
-        self.assertIn("no unit", self.error("24"))
+        for bare in ("24", 24, 6.5):
+            self.assertIn("no unit", self.error(bare))
         self.assertIn("set activation_memory_budget", self.error(0.5))
+
+    def test_any_text_is_read_or_refused(self):
+        rng = random.Random(1)
+        pieces = [*"0123456789..,e+- %_\n", "GiB", "mb", "b", "G", "\u0663", "9" * 5000]
+        outcomes = set()
+        for _ in range(5000):
+            text = "".join(rng.choices(pieces, k=rng.randint(1, 5)))
+            try:
+                size = parse_size(text, "the limit", allow_share=True)
+            except RuntimeError as error:
+                self.assertTrue(str(error).startswith("the limit must be"))
+                size = None
+            else:
+                self.assertTrue(0 < size <= 1 if "%" in text else size >= 1, text)
+            outcomes.add(type(size).__name__)
+        self.assertEqual(outcomes, {"int", "Fraction", "NoneType"})
+
+    def test_numbers_with_units_read_exactly(self):
+        rng = random.Random(2)
+        for _ in range(1000):
+            cents, power = rng.randint(1, 10**6), rng.randint(1, 4)
+            base, unit = rng.choice([(1000, "B"), (1024, "iB")])
+            unit = rng.choice(["", " "]) + "KMGT"[power - 1] + unit
+            text = f"{cents // 100}.{cents % 100:02}{unit}"
+            text = rng.choice([str.upper, str.lower, str])(text)
+            self.assertTrue(parse_peak_limit(text) == cents * base**power // 100, text)
+
+    def test_the_error_crosses_processes(self):
+        error = PeakLimitError(1000, 2000, " More.")
+        copy = pickle.loads(pickle.dumps(error))
+        self.assertEqual((copy.limit, copy.lowest, str(copy)), (1000, 2000, str(error)))
 
     def test_a_formatted_size_is_a_limit_that_admits_it(self):
         self.assertEqual(format_peak_limit(41 * 2**20 + 1), "41.1MiB")

@@ -3,6 +3,7 @@ import contextlib
 import itertools
 import random
 import re
+import unittest
 from unittest import mock
 
 import torch
@@ -12,10 +13,13 @@ from ac_budget_utils import (
     measured_peak,
     mlp,
     mlp_inputs,
+    planner_warnings,
+    refusal,
     train_step,
 )
-from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing import compile_hook, peak_planner
+from torch._functorch import config, partitioners
+from torch._functorch._activation_checkpointing import compile_hook
+from torch._functorch._activation_checkpointing.peak_planner import PeakPlanner
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -62,14 +66,18 @@ INPUTS = mlp_inputs(layers=12, batch=1024)
 
 
 def planned(net, inputs=INPUTS, budget=0.0, backend="aot_eager", **settings):
-    """A step under the planner, with its search and the plan that it picked."""
-    found, best_under = [], peak_planner.PeakSearch.best_under
+    """An unsliced step under the planner, with its search and the plan it picked."""
+    found, as_plan = [], PeakPlanner.as_plan
 
-    def spy(search, limit):
-        found.extend([search, best_under(search, limit)])
-        return found[-1]
+    def spy(planner, option, *args):
+        search = planner.space.search(option.model)
+        is_default = option == planner.space.default
+        found[:] = search, search.default if is_default else search.score(option.saved)
+        return as_plan(planner, option, *args)
 
-    with mock.patch.object(peak_planner.PeakSearch, "best_under", spy):
+    if hasattr(config, "activation_memory_slicing"):
+        settings["activation_memory_slicing"] = False
+    with mock.patch.object(PeakPlanner, "as_plan", spy):
         step = train_step(net, inputs, backend, budget, "peak", **settings)
     return step, *found
 
@@ -95,7 +103,7 @@ class TestPeakPlanner(TestCase):
             residual, backend="inductor", activation_memory_peak_limit=limit
         )
         assert_same_step(step, want)
-        self.assertLessEqual(measured_peak(step.run), 1.15 * limit)
+        self.assertLessEqual(measured_peak(step.run), 1.02 * limit)
 
     def test_beats_checkpointing_every_block_and_the_knapsack(self):
         def by_hand(*args):
@@ -138,8 +146,11 @@ class TestPeakPlanner(TestCase):
                 residual, INPUTS, "aot_eager", activation_memory_peak_limit="1KiB"
             )
         advice = re.search(r"limit to '(.*?)'", str(caught.exception))[1]
-        _, search, plan = planned(residual, activation_memory_peak_limit=advice)
-        self.assertLessEqual(plan.peak, 1.01 * search.frontier()[0].peak)
+        step = train_step(
+            residual, INPUTS, "aot_eager", activation_memory_peak_limit=advice
+        )
+        lowest = caught.exception.inner_exception.lowest
+        self.assertEqual(measured_peak(step.run), lowest, rtol=0.01, atol=0)
 
     def test_user_checkpoints_and_policies_are_honoured(self):
         def policy(ctx, op, *args, **kwargs):
@@ -230,15 +241,81 @@ class TestPeakPlanner(TestCase):
             free = measured_peak(planned(net, inputs, backend="inductor")[0].run)
         self.assertLess(kept, free)
 
-    def test_warns_once_about_a_second_graph(self):
-        with (
-            mock.patch.object(peak_planner, "_graphs_limited", itertools.count(1)),
-            mock.patch.object(peak_planner.log, "warning") as warning,
-        ):
-            for expected in (0, 1, 1):
-                planned(mlp(), mlp_inputs(), activation_memory_peak_limit="1GiB")
-                self.assertEqual(warning.call_count, expected)
-        self.assertIn("each compiled graph", warning.call_args.args[0])
+    def blocks_one_by_one(self, **settings):
+        torch._dynamo.reset()
+        compiled = torch.compile(block, backend="aot_eager")
+
+        def step():
+            x = INPUTS[0].clone().requires_grad_()
+            for up, down in zip(INPUTS[1::2], INPUTS[2::2]):
+                x = compiled(x, up, down, INPUTS[0][:, :1])
+            torch.autograd.grad(x.sum(), INPUTS[1:])
+
+        with config.patch(settings), planner_warnings() as warnings:
+            step()
+            return measured_peak(step), warnings
+
+    def test_blocks_compiled_one_by_one(self):
+        stock, warnings = self.blocks_one_by_one(activation_memory_budget=0.0)
+        self.assertEqual(warnings, [])
+        ours, (warning,) = self.blocks_one_by_one(
+            activation_memory_budget=0.0, activation_memory_budget_solver="peak"
+        )
+        self.assertLessEqual(ours, stock)
+        self.assertIn("step_memory_limit", warning)
+
+    def test_saved_tensor_hooks_are_warned_of(self):
+        step = planned(mlp(), mlp_inputs(), activation_memory_peak_limit="1GiB")[0]
+        hooks = torch.Tensor.bfloat16, torch.Tensor.float
+        with planner_warnings() as warnings:
+            step.run()
+            self.assertEqual(warnings, [])
+            with torch.autograd.graph.saved_tensors_hooks(*hooks):
+                step.run()
+        self.assertIn("Saved-tensor hooks", warnings[0])
+
+    def test_a_refusal_names_what_sets_the_floor(self):
+        def net(x, w):
+            logits = x @ w.repeat(1, 16)
+            return logits.square().mean(), logits
+
+        text = str(
+            refusal(lambda: torch.compile(net, backend="aot_eager")(*INPUTS[:2]))
+        )
+        self.assertRegex(text, r"Input shapes: .*\[1024, 32\]")
+        self.assertIn("2.00MiB: 1 x [1024, 512] mm (output)", text)
+        self.assertIn("The caller is assumed to keep", text)
+
+    @unittest.skipUnless(
+        hasattr(torch.autograd.graph, "region_activation_memory_budget"),
+        "needs regions",
+    )
+    def test_a_regions_budget_stands_under_a_generous_limit(self):
+        def net(*args):
+            with torch.autograd.graph.region_activation_memory_budget(0.0):
+                return mlp()(*args)
+
+        step = train_step(net, INPUTS, "aot_eager", activation_memory_peak_limit="1GiB")
+        self.assertEqual(step.extra_bytes(), 0)
+
+    def test_random_draws_keep_their_order_under_inductor(self):
+        @torch.library.custom_op(
+            "ac_peak::noise", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+        )
+        def noise(like: torch.Tensor) -> torch.Tensor:
+            return torch.rand_like(like)
+
+        noise.register_fake(torch.empty_like)
+
+        def net(state, x, *weights):
+            early = noise(x)
+            h = F.rrelu(x @ weights[0], training=True)
+            state.normal_()
+            return mlp()((h @ weights[1]).sin() + state, *weights) * (early * h).mean()
+
+        inputs = [torch.zeros(256, 32), *mlp_inputs(layers=2)]
+        want = train_step(net, inputs, "inductor")
+        assert_same_step(planned(net, inputs, backend="inductor")[0], want)
 
     def test_gap_to_the_optimum_over_every_plan(self):
         worst_peak = worst_cost = 0
@@ -268,7 +345,7 @@ class TestPeakPlanner(TestCase):
                 for estimate in [search.estimate(frozenset(saved))]
             )
             worst_peak = max(worst_peak, lowest.peak / every_plan[0][0] - 1)
-            forward, optimum = sum(op.cost for op in search.graph.ops), float("inf")
+            forward, optimum = search.score(frozenset()).cost, float("inf")
             for peak, cost in every_plan:
                 if cost < optimum and lowest.peak <= peak < search.default.peak:
                     optimum = cost

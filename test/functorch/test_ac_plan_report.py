@@ -6,7 +6,14 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import assert_same_step, measured_peak, mlp, mlp_inputs, train_step
+from ac_budget_utils import (
+    assert_same_step,
+    measured_peak,
+    mlp,
+    mlp_inputs,
+    planner_warnings,
+    train_step,
+)
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.knapsack import dp_knapsack
 from torch._functorch._activation_checkpointing.report import files, graph_report
@@ -128,12 +135,16 @@ class TestPlanReport(TestCase):
         self.assertEqual(report["plan"]["saved_bytes"], 2**17)
         self.assertIn(saved[0]["name"], [node.name for node in step.saved()])
 
-    def test_folder_that_cannot_be_written(self):
-        self.folder.touch()
-        with self.assertRaisesRegex(
-            RuntimeError, "write to activation_memory_report_dir"
-        ):
-            self.step()
+    def test_a_report_that_fails_does_not_fail_the_compile(self):
+        want = train_step(NET, INPUTS, "aot_eager")
+        settings = {"activation_memory_report_dir": str(self.folder)}
+        with planner_warnings() as warnings:
+            with mock.patch.object(graph_report, "limit_rows", side_effect=KeyError):
+                assert_same_step(train_step(NET, INPUTS, "aot_eager", **settings), want)
+            self.folder.touch()
+            assert_same_step(train_step(NET, INPUTS, "aot_eager", **settings), want)
+        self.assertIn("could not be made", warnings[0])
+        self.assertIn("Cannot write to activation_memory_report_dir", warnings[1])
 
     def test_setting_that_is_no_folder(self):
         for value in (False, True, ""):

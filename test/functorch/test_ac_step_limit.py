@@ -1,0 +1,309 @@
+# Owner(s): ["module: functorch"]
+import gc
+import pickle
+import subprocess
+import sys
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from ac_budget_utils import measured_peak, planner_warnings
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._functorch import config
+from torch._functorch._activation_checkpointing import step_limit
+from torch._functorch._activation_checkpointing.peak_planner import PeakLimitError
+from torch._functorch._activation_checkpointing.step import controller
+from torch._functorch._activation_checkpointing.step.census import take_census
+from torch._functorch._activation_checkpointing.step.meters import (
+    AcceleratorMeter,
+    CpuMeter,
+)
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+    TestCase,
+)
+from torch.utils.checkpoint import checkpoint
+
+
+MIB = 2**20
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(32, 128), nn.Linear(128, 32)
+
+    def forward(self, x):
+        return x + F.dropout(self.down(F.gelu(self.up(F.layer_norm(x, (32,))))), 0.1)
+
+
+def one_by_one(compile, blocks):
+    block = compile(lambda block, x: block(x))
+
+    def loss(x):
+        for module in blocks:
+            x = block(module, x)
+        return x.square().mean()
+
+    return loss
+
+
+def whole(compile, blocks):
+    return compile(lambda x: blocks(x).square().mean())
+
+
+def with_a_break(compile, blocks):
+    def loss(x):
+        x = blocks[:3](x)
+        torch._dynamo.graph_break()
+        return blocks[3:](x).square().mean()
+
+    return compile(loss)
+
+
+def called_twice(compile, blocks):
+    tower = whole(compile, blocks[:3])
+    return lambda x: tower(x) + tower(-x)
+
+
+def with_checkpoints(compile, blocks):
+    first, rest = compile(lambda x: blocks[0](x)), whole(compile, blocks[1:])
+    return lambda x: rest(checkpoint(first, x, use_reentrant=False))
+
+
+def with_regions(compile, blocks):
+    region = torch.compiler.nested_compile_region(
+        lambda b, x: x + b.down(b.up(x).sin())
+    )
+
+    def loss(x):
+        for module in blocks:
+            x = region(module, x)
+        return x.square().mean()
+
+    return compile(loss)
+
+
+LAYOUTS = (
+    one_by_one,
+    whole,
+    with_a_break,
+    called_twice,
+    with_checkpoints,
+    with_regions,
+)
+
+
+class Training:
+    def __init__(self, layout=one_by_one, backend="aot_eager", micro_batches=1):
+        torch._dynamo.reset()
+        counters.clear()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(*(Block() for _ in range(6)))
+        halves = self.blocks[:3], self.blocks[3:]
+        self.optimizers = [torch.optim.Adam(half.parameters()) for half in halves]
+        self.loss = layout(lambda fn: torch.compile(fn, backend=backend), self.blocks)
+        self.micro_batches, self.losses = micro_batches, []
+
+    def update(self):
+        nn.utils.clip_grad_norm_(self.blocks.parameters(), 1.0)
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def step(self, rows=1024):
+        for _ in range(self.micro_batches):
+            loss = self.loss(torch.randn(rows, 32, requires_grad=True))
+            loss.backward()
+            self.losses.append(loss.item())
+        self.update()
+
+    def steps(self, count):
+        for _ in range(count):
+            self.step()
+        return self
+
+    def peak(self, rows=1024):
+        """Of all tensors. The profiler sees only those of the step itself."""
+        return resident() + measured_peak(lambda: self.step(rows))
+
+
+def resident():
+    gc.collect()
+    return take_census("cpu").total
+
+
+def compiles():
+    return counters["aot_autograd"]["total"]
+
+
+class StandInAllocator:
+    """An accelerator's statistics, of the CPU's tensors."""
+
+    def __init__(self):
+        self.meter, self.resets = CpuMeter(), 0
+
+    def reset_peak_memory_stats(self):
+        self.resets += 1
+        self.peak = self.memory_allocated()
+
+    def memory_allocated(self):
+        return self.meter.level() + self.hidden
+
+    def max_memory_allocated(self):
+        return max(self.peak, self.memory_allocated())
+
+    hidden = peak = 0
+
+
+@instantiate_parametrized_tests
+class TestStepLimit(TestCase):
+    def limited(self, room, **settings):
+        """The limit: what other tests have left behind, and ``room``."""
+        self.warnings = self.enterContext(planner_warnings())
+        limit = resident() + room
+        self.enterContext(config.patch(step_memory_limit=limit, **settings))
+        self.addCleanup(setattr, step_limit, "_controller", None)
+        self.addCleanup(lambda: step_limit._controller.stop_watching())
+        return limit
+
+    def enterContext(self, context):  # unittest has it from Python 3.11
+        self.addCleanup(context.__exit__, None, None, None)
+        return context.__enter__()
+
+    @parametrize("layout", LAYOUTS, lambda layout: layout.__name__)
+    def test_the_step_fits_and_trains_as_with_no_limit(self, layout):
+        free = Training(layout, micro_batches=2).steps(4)
+        graphs, used = compiles(), free.peak() - resident()
+        want = free.losses, [p.tolist() for p in free.blocks.parameters()]
+        del free
+        torch._dynamo.reset()
+        room = MIB + used // 2
+        limit = self.limited(room, step_memory_reserve=0)
+        training = Training(layout, micro_batches=2).steps(4)
+        self.assertTrue(limit - 0.2 * room <= training.peak() <= limit)
+        got = training.losses, [p.tolist() for p in training.blocks.parameters()]
+        self.assertEqual(got[0], want[0], atol=0, rtol=1e-5)
+        self.assertEqual(
+            torch.tensor(got[1][0]), torch.tensor(want[1][0]), atol=1e-5, rtol=0
+        )
+        self.assertLessEqual(compiles(), 2 * graphs)
+        (line,) = self.warnings
+        self.assertRegex(line, r"planned a peak of .* limit of .*, redoing \d+%")
+
+    def test_under_inductor(self):
+        limit = self.limited(6 * MIB, step_memory_reserve=0)
+        self.assertTrue(
+            limit - MIB <= Training(backend="inductor").steps(3).peak() <= limit
+        )
+
+    def test_a_generous_limit_ends_at_the_default_plan(self):
+        used = Training().steps(2).peak() - resident()
+        self.limited(100 * MIB)
+        training = Training().steps(3)
+        self.assertEqual(measured_peak(training.step), used, rtol=0.03, atol=0)
+        self.assertIn("redoing 0%", self.warnings[0])
+
+    def test_batches_that_change_size_and_evaluation_between_steps(self):
+        limit, training = self.limited(8 * MIB), Training()
+        for rows in (300, 700, 500, 700, 600, 2000, 400, 1900, 2000, 2000, 2000):
+            training.step(rows)
+            with torch.no_grad():
+                training.loss(torch.randn(100, 32))
+        self.assertTrue(limit - 1.5 * MIB <= training.peak(2000) <= limit)
+        self.assertLessEqual(training.peak(2500), limit)
+        self.assertEqual([w for w in self.warnings if "planned a peak" not in w], [])
+
+    def test_it_plans_again_before_a_step_that_has_less_room(self):
+        limit = self.limited(8 * MIB, step_memory_reserve=0)
+        with mock.patch.object(CpuMeter, "_STEPS_PER_CENSUS", 1):
+            training = Training().steps(4)
+            extra = torch.ones(3 * MIB, dtype=torch.uint8)
+            training.steps(1)
+        self.assertTrue(limit - extra.nbytes < training.peak() <= limit)
+        self.assertEqual([("planned a peak" in w) for w in self.warnings], [True, True])
+
+    def test_a_loop_with_no_optimizer(self):
+        limit, training = self.limited(6 * MIB, step_memory_reserve=0), Training()
+        training.optimizers.clear()
+        for _ in range(3):
+            training.step()
+            step_limit.end_step()
+        self.assertTrue(limit - MIB <= training.peak() <= limit)
+
+    def test_a_call_that_outlives_an_optimizers_step(self):
+        limit = self.limited(6 * MIB, step_memory_reserve=0)
+        training = Training(lambda compile, blocks: compile(lambda b, x: b(x)))
+        generator, critic = training.blocks[:3], training.blocks[3:]
+
+        def step():
+            fake = training.loss(generator, torch.randn(1024, 32))
+            for given, optimizer in zip(
+                (fake.detach(), fake), training.optimizers[::-1]
+            ):
+                training.loss(critic, given).square().mean().backward()
+                optimizer.step()
+                training.blocks.zero_grad()
+
+        for _ in range(4):
+            step()
+        self.assertTrue(limit - 1.5 * MIB <= resident() + measured_peak(step) <= limit)
+
+    def test_a_limit_that_cannot_be_met_names_one_that_can(self):
+        base = self.limited(MIB // 2) - MIB // 2
+        with self.assertRaises(PeakLimitError) as caught:
+            Training().steps(3)
+        error = pickle.loads(pickle.dumps(caught.exception))
+        self.assertIn("cannot be met", self.warnings[0])
+        for part in (
+            "parameters",
+            "gradients",
+            "optimizer state",
+            "other tensors",
+            "activations",
+        ):
+            self.assertRegex(str(error), rf"\n  {part} +[\d.]+\w*B")
+        del caught
+        torch._dynamo.reset()
+        limit = self.limited(error.lowest - base)
+        self.assertTrue(limit - MIB // 2 <= Training().steps(4).peak() <= limit)
+        self.assertEqual([w for w in self.warnings if "planned a peak" not in w], [])
+
+    def test_both_limits(self):
+        self.limited(8 * MIB, activation_memory_peak_limit="1KiB")
+        Training().step()
+        self.assertIn("activation_memory_peak_limit is ignored", self.warnings[0])
+
+    def test_on_an_accelerators_statistics(self):
+        allocator = StandInAllocator()
+        allocator.hidden = 20 * MIB  # which no census would find
+        limit = self.limited(28 * MIB, step_memory_reserve=0.05)
+        with mock.patch.object(
+            controller, "meter_for", lambda _: AcceleratorMeter(allocator)
+        ):
+            training = Training(whole).steps(3)
+        resets, usable = allocator.resets, 0.95 * limit - allocator.hidden
+        self.assertTrue(usable - MIB <= training.peak() <= usable + 0.3 * MIB)
+        self.assertEqual(allocator.resets, resets)
+        allocator.peak = 2 * limit
+        training.step()
+        self.assertIn("over the step_memory_limit", self.warnings[-1])
+
+    def test_a_limit_that_had_no_effect(self):
+        start = (
+            "import torch, torch._functorch.config as c; c.step_memory_limit = '1GB';"
+        )
+        call = (
+            "torch.compile(torch.nn.Linear(2, 2), backend='aot_eager')(torch.ones(2))"
+        )
+        for rest, remedy in (("", "torch.compile"), (call, "end_step")):
+            command = [sys.executable, "-c", start + rest]
+            result = subprocess.run(command, capture_output=True, text=True, check=True)
+            self.assertRegex(result.stderr, f"had no effect.*{remedy}")
+
+
+if __name__ == "__main__":
+    run_tests()

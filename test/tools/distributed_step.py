@@ -91,8 +91,53 @@ def check_sync():
     assert agree == {False: False, True: True}, agree
 
 
+def check_refusal():
+    """One rank cannot meet the limit. The other must not wait for its plan."""
+    model = Net()
+    model.group = dist.group.WORLD.group_name
+    batch = torch.randn(8192 if dist.get_rank() else 16, 32)
+    torch._dynamo.reset()
+    try:
+        with config.patch(
+            activation_memory_peak_limit="1MiB", _sync_decision_cross_ranks=True
+        ):
+            torch.compile(model, backend="aot_eager")(batch)
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        assert "[8192, 32]" in str(error)
+        assert ("on rank 1" in str(error)) == (dist.get_rank() == 0)
+    else:
+        raise AssertionError("the limit was not refused")
+
+
+def check_step_limit():
+    """The ranks have other limits, and so other plans. Neither waits."""
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    single, batch = Net(), torch.randn(4096, 32)
+    model = copy.deepcopy(single)
+    model.group = dist.group.WORLD.group_name
+    model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+    optimizers = [torch.optim.SGD(m.parameters(), 0.01) for m in (single, model)]
+    compiled = torch.compile(model, backend="aot_eager")
+    limit = "1GiB" if dist.get_rank() else "4.5MiB"
+    with config.patch(step_memory_limit=limit), record_graphs() as graphs:
+        for _ in range(4):
+            single(batch).backward()
+            compiled(batch.chunk(2)[dist.get_rank()]).backward()
+            for got, want in zip(model.parameters(), single.parameters(), strict=True):
+                torch.testing.assert_close(got.grad, want.grad)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert len(graphs) > 4 and not any(
+        "all_reduce.default" in str(g) for g in graphs[1::2]
+    )
+
+
 dist.init_process_group("gloo")
 check_sync()
+check_refusal()
+check_step_limit()
 for wrapper in ("ddp", "fsdp2"):
     for setting in sys.argv[1:]:
         solver, budget = setting.split("=")

@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import signal
 import sys
@@ -44,17 +45,19 @@ def test_a_script_that_trains_and_then_fails(explain, tmp_path):
     result = explain(TRAIN, "--out", "out")
     assert result.returncode == 3
     assert "exited with status 3; its reports so far are kept" in result.stdout
-    first, second = result.stdout.split("== Graph ")[1:]
+    step, first, _ = result.stdout.split("== Graph ")
+    assert "== The step" in step and "[512, 32]" in step and "Fewer than two" in step
     assert len(first.splitlines()) <= 50
     for text in ("none ran: a budget of 1", "layers.*.1 (x4)", "peak_limit = "):
         assert text in first
     assert "caf\xe9 $\\frac{$ <b>\\x1b[2J\\n" in first and "\x1b" not in result.stdout
-    assert "Several graphs" in second
 
     reports = [load_report(file) for file in (tmp_path / "out").glob("*.json")]
-    assert sorted(report["graph"] for report in reports) == ["0/0", "0/1"]
-    assert ODD_NAME + ".1" in {tensor["module"] for tensor in reports[0]["tensors"]}
-    assert len(list((tmp_path / "out").glob("*.png"))) == 4
+    assert sorted(report["graph"] for report in reports) == ["0/0", "0/1", "step"]
+    assert ODD_NAME + ".1" in {
+        tensor["module"] for tensor in min(reports, key=lambda r: r["graph"])["tensors"]
+    }
+    assert len(list((tmp_path / "out").glob("*.png"))) == 6
 
 
 def test_plan_only_stops_early_and_keeps_older_reports(explain, tmp_path):
@@ -130,3 +133,87 @@ def test_unreadable_reports(stored, capsys, damage, cause):
     stored.write_text(damage(stored.read_text()))
     assert cli.main(["show", str(stored)]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_one_damaged_report_does_not_hide_the_others(stored, capsys):
+    cut, null = (stored.with_name(f"graph-{name}.json") for name in ("cut", "null"))
+    cut.write_text(stored.read_text()[:100])
+    null.write_text(json.dumps({**load_report(stored), "settings": None}))
+    assert cli.main(["show", str(stored.parent)]) == 1
+    captured = capsys.readouterr()
+    assert captured.out.count("By module") == 1
+    assert str(cut) in captured.err and str(null) in captured.err
+
+
+def test_any_damage_to_a_report_is_shown_or_named(stored, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    rng, text, statuses = random.Random(0), stored.read_text(), set()
+    junk = [None, True, -1, 0, 1e999, 10**400, "", "x\x1b", [], [None], {}, {"a": 1}]
+    for _ in range(400):
+        holder = report = json.loads(text)
+        while True:
+            key = rng.choice(
+                list(holder) if isinstance(holder, dict) else range(len(holder))
+            )
+            if not (
+                isinstance(holder[key], (dict, list))
+                and holder[key]
+                and rng.random() < 0.7
+            ):
+                break
+            holder = holder[key]
+        holder[key] = rng.choice(junk)
+        stored.write_text(json.dumps(report))
+        statuses.add(status := cli.main(["show", str(stored)]))
+        captured = capsys.readouterr()
+        assert "\x1b" not in captured.out and (
+            status == 0 or stored.name in captured.err
+        )
+    assert statuses == {0, 1}
+
+
+STEPS = """
+import torch
+from torch import nn
+
+def layer():
+    return nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32))
+
+layers = nn.ModuleList(layer() for _ in range(6))
+block = torch.compile(lambda layer, x: x + layer(x), backend="aot_eager")
+optimizer = torch.optim.Adam(layers.parameters())
+for _ in range(4):
+    x = torch.ones(1024, 32, requires_grad=True)
+    for layer in layers:
+        x = block(layer, x)
+    x.mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_the_step_comes_first_and_its_sizes_can_be_used(explain, tmp_path):
+    def step_report(*options):
+        result = explain(STEPS, "--out", options[-1], *options[:-1])
+        assert result.returncode == 0, result.stderr
+        assert result.stdout.lstrip().startswith("== The step")
+        assert result.stdout.count("== Graph") == 1
+        (file,) = (tmp_path / options[-1]).glob("graphstep*.json")
+        return load_report(file)
+
+    free = step_report("free")
+    assert [(g["calls"], g["input_shapes"]) for g in free["graphs"]] == [
+        (6, "[1024, 32]")
+    ]
+    assert free["breakdown"]["parameters"] == 6 * 4 * (2 * 32 * 256 + 256 + 32)
+    assert sum(free["breakdown"].values()) == pytest.approx(
+        free["measured_peak_bytes"], rel=0.01
+    )
+    row = free["sizes"][-2]
+    limited = step_report("--limit", row["limit"], "limited")
+    assert (
+        limited["measured_peak_bytes"]
+        <= row["limit_bytes"]
+        < free["measured_peak_bytes"]
+    )
+    assert limited["plan"]["share_redone"] <= row["share_redone"]

@@ -6,6 +6,7 @@ import os
 import py_compile
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -213,3 +214,15 @@ def test_unreadable_record(tree, do, text, cause):
 def test_folder_without_torch(tree, do):
     shutil.rmtree(tree / "torch")
     assert "does not hold torch/_functorch" in do("status", status=1)
+
+
+def test_revert_clears_what_a_killed_apply_staged(tree, do, monkeypatch):
+    stock = sorted(tree.rglob("*"))
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "clear_leftovers", lambda root, paths: None)
+        patch.setattr(files.os, "replace", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            do("apply")
+    assert list(tree.rglob("*.knapsack-tmp"))
+    do("revert")
+    assert sorted(tree.rglob("*")) == stock

@@ -8,7 +8,7 @@ from pathlib import Path
 
 PACKAGE = "torch/_functorch/_activation_checkpointing"
 ROOT = Path(__file__).parents[2] / "torch_overlay" / PACKAGE
-# Each part may import those listed, and itself. The two planners may import any.
+# Each part may import those listed, and itself. The doors may import any.
 ALLOWED = {
     "knapsack_internals": "",
     "knapsack_hirschberg": "knapsack_internals",
@@ -20,10 +20,16 @@ ALLOWED = {
     "constraints": "graphs",
     "memory_model": "",
     "search": "memory_model knapsack_hirschberg",
-    "backends": "settings graphs constraints memory_model",
-    "report": "peak_limit graphs memory_model backends search",
+    "backends": "graphs constraints memory_model",
+    "slicing": "graphs",
+    "call_checks": "",
+    "ranks": "graphs",
+    "plan_space": "graphs memory_model backends search slicing call_checks ranks",
+    "refusal": "peak_limit graphs memory_model backends plan_space",
+    "step": "peak_limit memory_model backends call_checks",
+    "report": "peak_limit settings graphs memory_model plan_space refusal step",
 }
-DOORS = ("planner", "peak_planner")
+DOORS = ("planner", "peak_planner", "step_planner", "step_limit", "compile_hook")
 
 
 def relative_imports(file):

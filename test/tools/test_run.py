@@ -1,7 +1,10 @@
+import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
+from torch_knapsack import launch
 from torch_knapsack.install import status
 
 
@@ -54,3 +57,46 @@ def test_activate(plain_env):
     activate = "import torch_knapsack; torch_knapsack.activate();"
     assert python(activate + USES_THE_PATCHES + ";" + activate).stdout == "[0, 1]\n"
     assert "already imported" in python("import torch;" + activate).stderr
+
+
+def test_a_cache_that_pythonpath_cannot_hold_is_refused(tool, tmp_path):
+    env = {"TORCH_KNAPSACK_CACHE": str(tmp_path / f"a{os.pathsep}b")}
+    result = tool("run", "--", "true", env=env)
+    assert result.returncode == 1 and "PYTHONPATH cannot hold" in result.stderr
+
+
+def test_a_cache_under_a_tilde_and_one_that_lost_a_link(tool, tmp_path):
+    env = {"TORCH_KNAPSACK_CACHE": "~/c", "HOME": str(tmp_path)}
+    assert tool("run", "--", "true", env=env, cwd=tmp_path).returncode == 0
+    (link,) = tmp_path.glob("c/*/torch/nn")
+    link.unlink()
+    assert tool("run", "--", "true", env=env, cwd=tmp_path).returncode == 0
+    assert link.is_dir() and [path.name for path in tmp_path.iterdir()] == ["c"]
+
+
+def test_ctrl_c_on_windows_is_left_to_the_console(monkeypatch):
+    def wait():
+        signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
+        return 3
+
+    child = mock.Mock(wait=wait, **{"send_signal.side_effect": ValueError})
+    monkeypatch.setattr(launch, "_prepare", list)
+    monkeypatch.setattr(launch.subprocess, "Popen", lambda *a, **k: child)
+    monkeypatch.setattr(launch.os, "isatty", lambda descriptor: False)
+    monkeypatch.setattr(launch.sys, "platform", "win32")
+    assert launch.run(["python"]) == 3
+
+
+def test_a_limit_is_checked_before_the_command_starts(tool):
+    for text, hint in (("24", "no unit"), ("24G", "24GB or 24GiB"), ("120%", "'90%'")):
+        result = tool("run", "--limit", text, "--", "echo", "started")
+        assert (result.returncode, result.stdout) == (2, "") and hint in result.stderr
+
+
+def test_a_limit_that_nothing_came_under(tool):
+    result = tool(
+        "run", "--limit", "90%", "--", "sh", "-c", "echo $TORCH_STEP_MEMORY_LIMIT"
+    )
+    assert (result.returncode, result.stdout) == (0, "90%\n")
+    assert "had no effect" in result.stderr and "torch.compile" in result.stderr
+    assert tool("run", "--limit", "1GB", "--", "sh", "-c", "exit 7").returncode == 7

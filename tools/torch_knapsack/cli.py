@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
             "(default: the installed torch)",
         )
     run = add("run", "run a command against a patched torch; the install is untouched")
-    explaining = add("explain", "run a training script, and report on each graph")
+    explaining = add("explain", "run a training script, and report on its memory")
     explaining.add_argument(
         "--out",
         type=Path,
@@ -70,6 +70,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     for action in (run, explaining):
         action.add_argument(
+            "--limit",
+            metavar="SIZE",
+            help="all that a process may hold in tensors on its device: 24GiB, 90%%",
+        )
+        action.add_argument(
             "command", nargs=argparse.REMAINDER, metavar="-- COMMAND..."
         )
     add("show", "present reports that were written earlier").add_argument(
@@ -80,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--torch", metavar="VERSION", help="the release (default: the installed one)"
     )
-    add("demo", "train a small built-in transformer under a memory budget")
+    add("demo", "train a small built-in transformer within a memory limit")
     return parser
 
 
@@ -96,9 +101,11 @@ def _dispatch(args: argparse.Namespace) -> int:
         return explain.show(args.paths)
     if args.action in ("run", "explain"):
         command = args.command[1:] if args.command[:1] == ["--"] else args.command
-        if args.action == "run":
+        if args.action == "explain":
+            return explain.explain(command, args.out, args.plan_only, args.limit)
+        if args.limit is None:
             return launch.run(command)
-        return explain.explain(command, args.out, args.plan_only)
+        return launch.run_with_limit(command, args.limit)
     print(getattr(install, args.action)(find_target(args.target)))
     return 0
 

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .errors import KnapsackError
-from .launch import run_and_wait
-from .report import load_report, Report
-from .report_text import render
+from .launch import limit_variables, run_and_wait
+from .report import load_report, printable, Report
+from .report_text import render, render_step
 
 
 def _present_one(file: Path, report: Report) -> None:
     try:
-        print(f"\n{render(report)}\n\nReport: {file}")
+        text = render_step(report) if report["kind"] == "step" else render(report)
+        print(f"\n{text}\n\nReport: {file}")
         if importlib.util.find_spec("matplotlib") is None:
             print("For pictures: `pip install matplotlib`, then `torch-knapsack show`.")
             return
@@ -23,41 +24,81 @@ def _present_one(file: Path, report: Report) -> None:
 
         names = [picture.name for picture in save_plots(report, file)]
         print(f"Pictures beside it: {', '.join(names)}")
-    except (LookupError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise KnapsackError(f"{file} is a damaged memory report: {error!r}") from error
 
 
+def _worth_showing(reports: list[tuple[Path, Report]]) -> list[tuple[Path, Report]]:
+    """The steps first. Of a rank's steps, and of a graph's plans, only the last."""
+    steps = {
+        report["rank"]: (f, report) for f, report in reports if report["kind"] == "step"
+    }
+    graphs = {
+        (report["rank"], str(report.get("step_graph") or file)): (file, report)
+        for file, report in reports
+        if report["kind"] == "training"
+    }
+    return [*steps.values(), *graphs.values()]
+
+
 def _present(files: Iterable[Path]) -> bool:
-    """Print every training report; False if there is none."""
+    """Print every report that can be read; False if there is none.
+
+    Raises:
+        KnapsackError: Naming those that could not be read, once the rest are shown.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    reports = [(file, load_report(file)) for file in files]
+    reports, failures = [], []
+    for file in sorted(files):
+        try:
+            reports.append((file, load_report(file)))
+        except (KnapsackError, OSError) as error:
+            failures.append(str(error))
     reports.sort(key=lambda pair: (pair[1]["rank"], pair[1]["created"]))
-    training = [pair for pair in reports if pair[1]["kind"] == "training"]
     shown: list[Report] = []
-    for file, report in training:
+    for file, report in _worth_showing(reports):
         twins = [
             other["rank"]
             for other in shown
             if other["rank"] != report["rank"]
-            and all(other.get(key) == report.get(key) for key in ("graph", "tensors"))
+            and all(
+                other.get(k) == report.get(k) for k in ("graph", "tensors", "graphs")
+            )
         ]
         if twins:
-            name = f"Graph {report['graph']}, rank {report['rank']}"
+            name = (
+                f"Graph {report['graph']}"
+                if report["kind"] == "training"
+                else "The step"
+            )
+            name = f"{printable(name)}, rank {report['rank']}"
             print(f"\n== {name}: the same plan as rank {twins[0]}. Report: {file}")
-        else:
-            shown.append(report)
+            continue
+        shown.append(report)
+        try:
             _present_one(file, report)
-    if len({report["graph"] for report in shown}) > 1:
+        except KnapsackError as error:
+            failures.append(str(error))
+    kinds = {report["kind"] for report in shown}
+    if len({report["graph"] for report in shown}) > 1 and "step" not in kinds:
         print(
-            "\nSeveral graphs were compiled, and a limit applies to each on its own."
-            "\nIf they belong to one step, fullgraph=True points out the graph breaks."
+            "\nSeveral graphs were compiled, and those limits apply to each on its own."
+            "\nIf they belong to one step, `torch-knapsack run --limit` covers it all."
         )
-    if reports and not training:
+    if reports and not shown:
         print(
             f"torch-knapsack: {len(reports)} graph(s) compiled, but none has a "
             "backward pass, so nothing is saved. Run a step with gradients enabled."
         )
+    if failures:
+        raise KnapsackError("\n".join(failures))
     return bool(reports)
 
 
@@ -68,12 +109,17 @@ def show(paths: Sequence[Path]) -> int:
     return 0
 
 
-def explain(command: Sequence[str], folder: Path, plan_only: bool) -> int:
+def explain(
+    command: Sequence[str], folder: Path, plan_only: bool, limit: str | None = None
+) -> int:
+    variables = limit_variables(limit)
     folder.mkdir(parents=True, exist_ok=True)
     earlier = set(folder.glob("graph*.json"))
     status = run_and_wait(
         command,
         {
+            **variables,
+            "PARTITIONER_MEMORY_REPORT_STEP": str(int(not plan_only)),
             "PARTITIONER_MEMORY_REPORT_DIR": str(folder.resolve()),
             "PARTITIONER_MEMORY_EXIT_AFTER_REPORT": str(int(plan_only)),
         },
@@ -96,7 +142,7 @@ def explain(command: Sequence[str], folder: Path, plan_only: bool) -> int:
     elif compiled and plan_only:
         print(
             "\nOnly the first graph is planned. If the step has graph breaks, later "
-            "graphs\nadd to its peak; torch.compile(fullgraph=True) points them out."
+            "graphs\nadd to its peak; `explain --limit SIZE` measures the whole step."
             "\nA nested_compile_region is also a graph of its own, and comes first."
         )
     elif not compiled:

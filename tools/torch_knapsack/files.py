@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .errors import KnapsackError
@@ -48,6 +48,16 @@ def _stage(file: Path, temporary: Path, data: bytes | None) -> None:
         shutil.copymode(file, temporary)
 
 
+def clear_leftovers(root: Path, paths: Iterable[str]) -> None:
+    """Remove what was staged beside ``paths``, by this run or by a killed one."""
+    for folder in {(root / path).parent for path in paths}:
+        for leftover in folder.glob("*.knapsack-tmp"):
+            with contextlib.suppress(OSError):
+                leftover.unlink()
+        if folder.is_relative_to(root / "torch"):
+            _remove_if_empty(folder)
+
+
 def write_all(root: Path, steps: Sequence[tuple[str, bytes | None]]) -> None:
     """Write each path in order, or delete it for None, once all have been staged.
 
@@ -77,10 +87,4 @@ def write_all(root: Path, steps: Sequence[tuple[str, bytes | None]]) -> None:
             else:
                 os.replace(temporary, file)
     finally:
-        # This also clears what a killed run left behind.
-        for folder in {file.parent for file, _, _ in staged}:
-            for leftover in folder.glob("*.knapsack-tmp"):
-                with contextlib.suppress(OSError):
-                    leftover.unlink()
-            if folder.is_relative_to(root / "torch"):
-                _remove_if_empty(folder)
+        clear_leftovers(root, [path for path, _ in steps])

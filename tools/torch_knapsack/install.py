@@ -7,7 +7,7 @@ so every state in between can be finished or undone.
 from dataclasses import replace
 
 from .errors import KnapsackError
-from .files import locked, write_all
+from .files import clear_leftovers, locked, write_all
 from .record import digest, read_record, Record, RECORD_PATH
 from .series import apply_edits
 from .target import Target
@@ -105,7 +105,9 @@ def revert(target: Target) -> str:
         if record := read_record(target):
             _undo(target, record)
             return f"reverted: {target}"
-        if is_current(target, patched_sources(target)[1]):
+        patched = patched_sources(target)[1]
+        clear_leftovers(target.root, [RECORD_PATH, *patched])
+        if is_current(target, patched):
             raise KnapsackError(
                 f"{target} was not patched by `torch-knapsack apply`, so there is no "
                 "record to restore. Undo it with git, or reinstall torch."

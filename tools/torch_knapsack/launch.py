@@ -5,10 +5,37 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from .errors import KnapsackError
+from .install import patched_sources
 from .shadow import activate
+from .target import find_target
+
+
+_FORWARDED = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
+
+
+def limit_variables(limit: str | None) -> dict[str, str]:
+    """The environment for a step limit. It is checked now, before a model is loaded."""
+    if limit is None:
+        return {}
+    # The patches' own parser, which needs no torch.
+    path = "torch/_functorch/_activation_checkpointing/peak_limit.py"
+    parser: dict[str, Any] = {}
+    exec(patched_sources(find_target())[1][path], parser)
+    try:
+        parser["parse_size"](limit, "--limit", allow_share=True)
+    except RuntimeError as error:
+        raise KnapsackError(str(error), 2) from error
+    return {"TORCH_STEP_MEMORY_LIMIT": limit}
 
 
 def _prepare(command: Sequence[str]) -> list[str]:
@@ -40,6 +67,24 @@ def run(command: Sequence[str]) -> int:
     os.execvp(arguments[0], arguments)
 
 
+def run_with_limit(command: Sequence[str], limit: str) -> int:
+    """Wait for ``command``, to say so if nothing in it came under the limit."""
+    variables = limit_variables(limit)
+    with tempfile.TemporaryDirectory() as folder:
+        stamp = Path(folder, "planned")
+        status = run_and_wait(
+            command, {**variables, "TORCH_STEP_MEMORY_STAMP": str(stamp)}
+        )
+        if status == 0 and not stamp.exists():
+            print(
+                "torch-knapsack: --limit had no effect, since the command compiled no "
+                "graph with a backward. Wrap the model in torch.compile, with any "
+                "backend but 'eager'.",
+                file=sys.stderr,
+            )
+    return status if status >= 0 else 128 - status
+
+
 def run_and_wait(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Run ``command`` as a child. A negative status is the signal that ended it."""
     arguments = _prepare(command)
@@ -47,10 +92,10 @@ def run_and_wait(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
     def forward(number: int, _frame: object) -> None:
         # Ctrl-C in a terminal reaches the whole process group by itself.
-        if number != signal.SIGINT or not os.isatty(0):
+        if number != signal.SIGINT or not (os.isatty(0) or sys.platform == "win32"):
             child.send_signal(number)
 
-    previous = {n: signal.signal(n, forward) for n in (signal.SIGINT, signal.SIGTERM)}
+    previous = {n: signal.signal(n, forward) for n in _FORWARDED}
     try:
         return child.wait()
     finally:

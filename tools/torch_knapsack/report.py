@@ -10,14 +10,20 @@ from .errors import KnapsackError
 
 FORMAT_VERSION = 1
 Report = dict[str, Any]
+_COMMON_FIELDS: Report = {
+    "kind": str,
+    "graph": str,
+    "rank": int,
+    "created": (int, float),
+}
 
 
 def load_report(file: Path) -> Report:
     try:
         report = json.loads(file.read_bytes())
         newer = report["format_version"] > FORMAT_VERSION
-        complete = {"kind", "graph", "rank", "created"} <= report.keys()
-    except (ValueError, LookupError, TypeError) as error:
+        complete = all(isinstance(report.get(k), t) for k, t in _COMMON_FIELDS.items())
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise KnapsackError(f"{file} is not a memory report: {error!r}") from error
     if newer:
         raise KnapsackError(

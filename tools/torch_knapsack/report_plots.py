@@ -1,4 +1,4 @@
-"""Two pictures for one report. Importing this module needs matplotlib."""
+"""Two pictures for each report. Importing this module needs matplotlib."""
 
 import warnings
 from pathlib import Path
@@ -48,7 +48,6 @@ def frontier_figure(report: Report) -> Figure:
     ring = {"markersize": 14, "fillstyle": "none", "color": CURRENT}
     axes.plot(*points([report["plan"]]), "o", label="this run", **ring)
     axes.margins(0.08)
-    axes.set_xlim(left=0)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 
@@ -88,9 +87,51 @@ def timeline_figure(report: Report) -> Figure:
     return figure
 
 
+def step_sizes_figure(report: Report) -> Figure:
+    unit, scale = unit_for(max(row["limit_bytes"] for row in report["sizes"]))
+    figure, axes = _figure(
+        "The step: what each device size costs", f"limit ({unit})", "%"
+    )
+    limits = [row["limit_bytes"] / scale for row in report["sizes"]]
+    for field, color, label in (
+        ("share_redone", OURS, "forward FLOPs redone"),
+        ("slowdown", STOCK, "estimated slowdown"),
+    ):
+        shares = [100 * row[field] for row in report["sizes"]]
+        axes.plot(limits, shares, "o-", color=color, label=label)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def step_memory_figure(report: Report) -> Figure:
+    unit, scale = unit_for(report["measured_peak_bytes"])
+    figure, axes = _figure(
+        "Memory over one step", "", f"measured peak of each part ({unit})"
+    )
+    # Each stretch is named for the event that ended it.
+    parts = {"returned": "compiled forward", "done": "compiled backward"}
+    parts["retained"] = parts["done"]
+    colors = {parts["returned"]: OURS, parts["done"]: STOCK, "eager code": "#999999"}
+    stretches = [(size, parts.get(e, "eager code")) for size, e in report["timeline"]]
+    for label, color in colors.items():
+        heights = [size / scale * (part == label) for size, part in stretches]
+        axes.stairs(heights, fill=True, color=color, label=label)
+    kept = (report["breakdown"][name] for name in ("parameters", "optimizer_state"))
+    line = {"color": CURRENT, "linewidth": 1}
+    axes.axhline(sum(kept) / scale, linestyle=":", label="parameters and state", **line)
+    if report["limit_bytes"] is not None:
+        axes.axhline(report["limit_bytes"] / scale, label="limit", **line)
+    axes.set(xticks=[], xlim=(0, max(len(stretches), 1)), ylim=(0, None))
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
 def save_plots(report: Report, report_file: Path) -> list[Path]:
     files = []
-    for name, draw in (("frontier", frontier_figure), ("memory", timeline_figure)):
+    figures = frontier_figure, timeline_figure
+    if report["kind"] == "step":
+        figures = step_sizes_figure, step_memory_figure
+    for name, draw in zip(("frontier", "memory"), figures):
         files.append(report_file.with_name(f"{report_file.stem}-{name}.png"))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")

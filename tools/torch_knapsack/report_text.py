@@ -1,6 +1,7 @@
 """One screen of text for one report."""
 
 import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -108,11 +109,32 @@ def _at_peak(report: Report) -> list[str]:
     return ["", heading, *_table(rows, ">><<<")[1:]]
 
 
+def _slowdown(plan: dict[str, Any]) -> str:
+    """Reports of the first release have none."""
+    return f"{max(plan['slowdown'], 0):.0%}" if "slowdown" in plan else "-"
+
+
+def _sliced(report: Report) -> list[tuple[str, str]]:
+    alike = Counter(
+        (s["op"], _folded(s["module"]), s["bytes"], s["slices"])
+        for s in report.get("sliced", ())
+    )
+    return [
+        (
+            "Sliced",
+            f"{count} x {size_text(size)} around {_short(op)} in {_short(module)}, "
+            f"into {slices} pieces",
+        )
+        for (op, module, size, slices), count in alike.items()
+    ]
+
+
 def _limits(report: Report) -> list[str]:
     rows = [
         (
             "Limit",
             "redone",
+            "slower",
             "stock dp within it",
             "paste, after `import torch._functorch.config`",
         )
@@ -126,8 +148,9 @@ def _limits(report: Report) -> list[str]:
         line = (
             f'torch._functorch.config.activation_memory_peak_limit = "{row["limit"]}"'
         )
-        rows.append((f"  {row['limit']}", f"{row['share_redone']:.0%}", stock, line))
-    return _table(rows, "<><<")
+        costs = f"{row['share_redone']:.0%}", _slowdown(row)
+        rows.append((f"  {row['limit']}", *costs, stock, line))
+    return _table(rows, "<>><<")
 
 
 def _totals(plan: dict[str, Any]) -> str:
@@ -135,6 +158,8 @@ def _totals(plan: dict[str, Any]) -> str:
         f"saves {size_text(plan['saved_bytes'])}, estimated peak "
         f"{size_text(plan['peak_bytes'])}, redoes {plan['share_redone']:.0%} of the "
         "forward FLOPs"
+    ) + (
+        f", about {_slowdown(plan)} slower" if plan.get("slowdown", 0) >= 0.005 else ""
     )
 
 
@@ -151,6 +176,7 @@ def render(report: Report) -> str:
         ("Lowest plan" if report["error"] else "This plan", _totals(report["plan"])),
         ("Default plan", _totals(report["default_plan"])),
         ("Had to save", _required(report)),
+        *_sliced(report),
     ]
     if report["error"]:
         facts.insert(2, ("Failed", "no plan fits the limit; pick one from the table"))
@@ -161,6 +187,54 @@ def render(report: Report) -> str:
         *_breakdown(report, "module", _folded),
         *_breakdown(report, "op", str),
         *_at_peak(report),
-        *_limits(report),
+        *([] if report.get("step_graph") else _limits(report)),
+        *(["", *textwrap.wrap(report["note"], 100)] if report.get("note") else []),
     ]
+    return "\n".join(map(printable, lines))
+
+
+def render_step(report: Report) -> str:
+    limit, plan = report["limit_bytes"], report["plan"]
+    facts = [
+        ("Limit", "none" if limit is None else size_text(limit)),
+        ("Measured peak", size_text(report["measured_peak_bytes"])),
+        (
+            "Redone",
+            f"{plan['share_redone']:.0%} of the forward FLOPs, "
+            f"about {_slowdown(plan)} slower",
+        ),
+    ]
+    parts = [("At the peak", "")] + [
+        (f"  {name.replace('_', ' ')}", size_text(size))
+        for name, size in report["breakdown"].items()
+    ]
+    graphs = [("Graph", "calls", "holds", "peaks at", "input shapes")] + [
+        (
+            f"  {graph['graph']}",
+            str(graph["calls"]),
+            size_text(graph["held_bytes"]),
+            size_text(graph["peak_bytes"]),
+            graph["input_shapes"],
+        )
+        for graph in report["graphs"]
+    ]
+    sizes = [("Device size", "redone", "slower", "")] + [
+        (
+            f"  {row['limit']}",
+            f"{row['share_redone']:.0%}",
+            _slowdown(row),
+            f"torch-knapsack run --limit {row['limit']} -- ...",
+        )
+        for row in report["sizes"]
+    ]
+    lines = [
+        f"== The step, rank {report['rank']} "
+        f"({report['device']}, torch {report['torch']})",
+        *_table(facts, "<<")[1:],
+        *_table(parts, "<>"),
+        *_table(graphs, "<>>><"),
+        *_table(sizes, "<>><"),
+    ]
+    if report["steps"] < 2:
+        lines += ["", "Fewer than two steps ended, so optimizer state may be missing."]
     return "\n".join(map(printable, lines))

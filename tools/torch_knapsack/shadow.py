@@ -21,9 +21,9 @@ from .target import find_target, Target
 
 def _cache_folder() -> Path:
     if chosen := os.environ.get("TORCH_KNAPSACK_CACHE"):
-        return Path(chosen).absolute()
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base, "torch-knapsack").absolute()
+        return Path(chosen).expanduser().absolute()
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(base, "torch-knapsack").expanduser().absolute()
 
 
 def _contents(
@@ -71,9 +71,15 @@ def patched_view(target: Target) -> Path | None:
     for data in sources.values():
         key.update(data)
     view = _cache_folder() / f"{target.version}-{key.hexdigest()[:16]}"
+    if os.pathsep in str(view):
+        raise KnapsackError(
+            f"the cache {view.parent} has {os.pathsep!r} in its path, which PYTHONPATH "
+            "cannot hold. Set TORCH_KNAPSACK_CACHE to a folder without one."
+        )
     try:
         # A cleaner of old files may have emptied part of it.
-        if view.is_dir() and not all((view / path).exists() for path in sources):
+        entries = [*sources, *(f"torch/{entry.name}" for entry in links)]
+        if view.is_dir() and not all(os.path.lexists(view / path) for path in entries):
             shutil.rmtree(view, ignore_errors=True)
         if not view.is_dir():
             build_view(view, target, patched)

@@ -21,7 +21,7 @@ from .slicing.variants import Variants
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
 
     from torch.fx import Node
 
@@ -131,11 +131,16 @@ class PlanSpace:
         models = self._rewritten.values()
         return next((m for m in models if m.joint is plan.joint), self.model)
 
-    def frontier(self, other_calls: float = 0) -> list[Option]:
-        """Peaks ascending and times descending, up to the default plan."""
+    def frontier(
+        self, other_calls: float = 0, models: Iterable[GraphModel] = ()
+    ) -> list[Option]:
+        """Peaks ascending and times descending, up to the default plan.
+
+        It covers every form of the graph, unless some ``models`` are named.
+        """
         options = [
             self._scored(model, plan)
-            for model in self.models()
+            for model in models or self.models()
             for plan in self.search(model, other_calls).frontier()
         ]
         highest = self.default.footprint.peak(other_calls)
@@ -151,14 +156,50 @@ class PlanSpace:
         """The fastest plan found whose estimated peak is at most ``limit``."""
         if self.default.footprint.peak(other_calls) <= limit:
             return self.default
+
+        def best_of(model: GraphModel) -> Option | None:
+            plan = self.search(model, other_calls).best_under(limit)
+            return plan and self._scored(model, plan)
+
+        return self._fastest(best_of)
+
+    def _fastest(self, best_of: Callable[[GraphModel], Option | None]) -> Option | None:
         best = None
         for model in self.models():
-            if plan := self.search(model, other_calls).best_under(limit):
-                option = self._scored(model, plan)
+            if best is not None and model.time >= best.time:
+                break
+            if option := best_of(model):
                 if best is not None and option.time >= best.time:
-                    break  # a later one would be slower still
+                    break  # a later form would be slower still
                 best = option
         return best
+
+    def best_within(
+        self, excess: Callable[[Footprint], int], other_calls: Iterable[float]
+    ) -> Option | None:
+        """The fastest plan found whose estimate has no ``excess``.
+
+        That may bind its peak or what it holds, so a few ``other_calls`` are tried.
+        """
+        if excess(self.default.footprint) <= 0:
+            return self.default
+
+        def best_of(model: GraphModel) -> Option | None:
+            found = []
+            for calls in other_calls:
+                search = self.search(model, calls)
+                if plans := [p for p in search.frontier() if excess(p.footprint) <= 0]:
+                    filled = search.best_under(
+                        plans[-1].peak - excess(plans[-1].footprint)
+                    )
+                    found += [
+                        p for p in (plans[-1], filled) if p and excess(p.footprint) <= 0
+                    ]
+            return (
+                self._scored(model, min(found, key=lambda p: p.cost)) if found else None
+            )
+
+        return self._fastest(best_of)
 
     def measure(self, option: Option) -> Footprint:
         """The plan's real footprint. Only Inductor's differs from the estimate."""

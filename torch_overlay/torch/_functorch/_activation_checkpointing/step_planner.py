@@ -88,6 +88,9 @@ class StepPlanner:
         if self._controller is not None:
             name = str(CompileContext.current_compile_id() or "unknown")
             graphs = self._controller.graphs
+            # Under DDP, one compile makes several graphs.
+            if twins := sum(g.name.split("#")[0] == name for g in graphs.values()):
+                name += f"#{twins}"
             self._graph = graphs.setdefault(_identity(self.joint), StepGraph(name))
 
     def _choice(
@@ -100,10 +103,16 @@ class StepPlanner:
         is_exact = exact is not None or not self.joint.inductor
         return Choice(footprint, option.time, space.flops_redone(option), is_exact)
 
-    def _candidates(self, space: PlanSpace) -> list[Option]:
-        options = space.frontier()
+    def _candidates(self, space: PlanSpace, lean: Option | None = None) -> list[Option]:
+        """With a ``lean`` plan that is known to fit, finer slices are not looked at."""
+        models = []
+        for model in space.models():
+            models.append(model)
+            if lean is not None and lean.model in models and len(models) > 1:
+                break
+        options = space.frontier(0, models)
         if not space.returns_a_loss():
-            options += space.frontier(MANY_CALLS)
+            options += space.frontier(MANY_CALLS, models)
         return list(dict.fromkeys(options))
 
     def _record(
@@ -111,13 +120,15 @@ class StepPlanner:
     ) -> None:
         graph, model = self._graph, option.model
         if not graph.options:
-            sizes = space.sizes
+            sizes, lean = space.sizes, option if self._controller.limit else None
             totals = bytes_by_growth(self.joint.graph, sizes)
             graph.growth = {
                 expr: size / sizes.of(expr) for expr, size in totals.items()
             }
             graph.sizes, graph.input_shapes = sizes.values, input_shapes(space.model)
-            graph.options = [self._choice(space, o) for o in self._candidates(space)]
+            graph.options = [
+                self._choice(space, o) for o in self._candidates(space, lean)
+            ]
             graph.forward_flops = space.forward_flops
             graph.gradient_bytes = space.model.parameter_gradient_bytes()
         roles = at_peak(model.graph, space.search(model).estimate(option.saved)).roles
@@ -157,24 +168,7 @@ class StepPlanner:
         )
 
         def pick(margin: int) -> Option | None:
-            if excess(space.default.footprint) + margin <= 0:
-                return space.default
-            fitting = [
-                o for o in self._candidates(space) if excess(o.footprint) + margin <= 0
-            ]
-            best = min(fitting, key=lambda option: option.time, default=None)
-            if best is None:
-                return None
-            for weight in sorted(weights):
-                slack = -excess(best.footprint) - margin
-                option = space.best_under(best.footprint.peak(weight) + slack, weight)
-                if (
-                    option
-                    and option.time < best.time
-                    and excess(option.footprint) + margin <= 0
-                ):
-                    best = option
-            return best
+            return space.best_within(lambda f: excess(f) + margin, sorted(weights))
 
         option = space.fit(pick, excess, controller.target) or min(
             self._candidates(space), key=lambda option: excess(option.footprint)
@@ -234,7 +228,9 @@ class StepPlanner:
         level = census.total if controller.device == "cpu" else controller.meter.level()
         room = max(controller.target - level, 0) * _CAUTION
         shared, size_range = self._graph.shared_sizes, self._planner.range
-        sizes = None if shared is None else size_range.at(shared)
+        sizes = None
+        if shared is not None:
+            sizes = size_range.at(shared) or size_range.at(self._graph.seen)
         if sizes is not None and size_range.is_within(sizes):
             plan = self._to_share(controller, sizes, room)
         else:
@@ -242,4 +238,5 @@ class StepPlanner:
                 size_range.guard_beyond(sizes)
             plan = self._lean(controller, census, level, room)
         self._planner.warn_of_guesses()
+        plan.step_graph = self._graph.name
         return plan

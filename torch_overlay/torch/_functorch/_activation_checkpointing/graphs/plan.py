@@ -28,6 +28,8 @@ class Plan:
     knapsack: Knapsack | None = None
     # The rewritten graph that its nodes belong to, if it is not the original.
     joint: Any = None
+    # Under the step limit, the name of the graph's first compile.
+    step_graph: str | None = None
     # Its peak, if that was checked against a limit.
     peak: int | None = None
     # Why it may not run. It is then the plan that came closest.

@@ -7,6 +7,8 @@ forward op is redone just before the first op that needs it, as
 
 from __future__ import annotations
 
+import itertools
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple, TYPE_CHECKING
 
@@ -63,6 +65,11 @@ class Simulator:
         ops = graph.ops
         self._forward = graph.ops_in(Phase.FORWARD)
         self._backward = graph.ops_in(Phase.BACKWARD, Phase.HOISTABLE)
+        self._is_forward = frozenset(self._forward)
+        self._inputs = [op.inputs for op in ops]
+        self._replays = {
+            OpId(i): op.replay_bytes for i, op in enumerate(ops) if op.replay_bytes
+        }
         self._allocated = [graph.bytes_of(op.outputs) for op in ops]
         self._made_in_backward = {b for i in self._backward for b in ops[i].outputs}
         # What a backward op needs that has to be saved or rebuilt for it.
@@ -88,6 +95,19 @@ class Simulator:
             graph.results if graph.caller_keeps_results else frozenset()
         )
         outliving = self._kept_results | graph.tangents | graph.gradients
+        self._bare_forward = self._schedule(
+            self._forward, 0, frozenset(), graph.results, self._inlined_in_forward
+        )
+        # From where on saving a buffer adds to that: its death, or its birth if
+        # inlined.
+        self._saved_from = {
+            buffer: position
+            if index in self._inlined_in_forward
+            else self._bare_forward.last_use.get(buffer, position) + 1
+            for position, index in enumerate(self._forward)
+            for buffer in ops[index].outputs
+            if buffer not in graph.results
+        }
         self._at_the_end = graph.gradient_copies + graph.bytes_of(outliving)
 
     def _ancestors(
@@ -124,7 +144,7 @@ class Simulator:
         order: list[OpId] = []
         seen = {INPUT, *own}
         for index in own:
-            if activations := self._activations[index]:
+            if not saved.issuperset(activations := self._activations[index]):
                 order += self._ancestors(activations, saved, seen)
             order.append(index)
         return order + self._ancestors(graph.gradients, saved, seen)
@@ -140,62 +160,71 @@ class Simulator:
         """``start`` bytes are held at first, ``given`` among them. ``kept`` stay."""
         ops, sizes = self.graph.ops, self.graph.sizes
         last_use: dict[BufferId, Position] = {}
-        # Bytes allocated at each position, freed after it, and held only during it.
-        made, freed, extra = ([0] * len(order) for _ in range(3))
+        # The bytes that are freed after each position, and those that it allocates.
+        freed, made = [0] * len(order), [0] * len(order)
+        workspaces = [0] * len(order)
         loops_end = len(order)
         for position in range(len(order) - 1, -1, -1):
             index = order[position]
-            op, end = ops[index], position
-            if index in inlined and inlined[index] not in kept:
-                end = last_use.get(inlined[index], position)
-                stored = op.fusion.only_if_adjacent and end > loops_end
-            else:
-                stored = True
+            op = ops[index]
+            if index in inlined and (buffer := inlined[index]) not in kept:
+                end = last_use.get(buffer, position)
+                if not (op.fusion.only_if_adjacent and end > loops_end):
+                    for buffer in op.inputs:
+                        if last_use.get(buffer, -1) < end:
+                            last_use[buffer] = end
+                    continue
             if not op.fusion.is_loop:
                 loops_end = position
-            if stored:
-                end = position
-                made[position], extra[position] = self._allocated[index], op.workspace
-                for buffer in op.outputs:
-                    if buffer in given:  # a second copy, which nothing reads
-                        freed[position] += sizes[buffer]
-                    elif buffer not in kept:
-                        freed[last_use.get(buffer, position)] += sizes[buffer]
+            made[position], workspaces[position] = self._allocated[index], op.workspace
+            for buffer in op.outputs:
+                if buffer in given:  # a second copy, which nothing reads
+                    freed[position] += sizes[buffer]
+                elif buffer not in kept:
+                    freed[last_use.get(buffer, position)] += sizes[buffer]
             for buffer in op.inputs:
-                if last_use.get(buffer, -1) < end:
-                    last_use[buffer] = end
+                if buffer not in last_use:
+                    last_use[buffer] = position
         for buffer in given - kept:
             if buffer in last_use:
                 freed[last_use[buffer]] += sizes[buffer]
-        memory, held = [], start
-        for index, new, dead, workspace in zip(order, made, freed, extra):
-            in_place = dead >= new and ops[index].fusion.in_place
-            memory.append(held + workspace + (0 if in_place else new))
-            held += new - dead
+        before = itertools.accumulate(map(operator.sub, made, freed), initial=start)
+        if inlined:
+            made = [
+                0 if dead >= new and ops[index].fusion.in_place else new
+                for index, new, dead in zip(order, made, freed)
+            ]
+        memory = list(map(sum, zip(before, made, workspaces)))
         return Schedule(order, memory, last_use)
+
+    def _forward_schedule(self, saved: Buffers, start: int) -> Schedule:
+        graph, bare = self.graph, self._bare_forward
+        if unusual := saved.difference(self._saved_from, graph.results):
+            hoisted = self._ancestors(unusual, frozenset(), {INPUT, *self._forward})
+            order, kept = sorted(self._forward + hoisted), saved | graph.results
+            return self._schedule(
+                order, start, frozenset(), kept, self._inlined_in_forward
+            )
+        added = [start] + [0] * len(bare.order)
+        for buffer in saved - graph.results:
+            added[self._saved_from[buffer]] += graph.sizes[buffer]
+        memory = list(map(operator.add, bare.memory, itertools.accumulate(added)))
+        return Schedule(bare.order, memory, bare.last_use)
 
     def __call__(self, plan: Buffers) -> Estimate:
         graph = self.graph
         ops, makers = graph.ops, graph.makers
         available = plan | graph.pinned
         order = self._backward_order(available)
-        read = graph.gradients.union(*(ops[index].inputs for index in order))
+        again = sorted(self._is_forward.intersection(order))
+        read = graph.gradients.union(*map(self._inputs.__getitem__, order))
         saved = frozenset(b for b in available & read if makers[b] != INPUT)
-        redone = dict.fromkeys(
-            sorted(i for i in order if ops[i].phase is Phase.FORWARD)
-        )
+        redone = dict.fromkeys(again)
 
         # Generator states and copies of inputs are charged from the forward's start.
-        extra = sum(ops[index].replay_bytes for index in redone)
+        extra = sum(size for index, size in self._replays.items() if index in redone)
         extra += sum(size for b, size in graph.copied_if_read.items() if b in read)
-        hoisted = self._ancestors(saved, frozenset(), {INPUT, *self._forward})
-        forward = self._schedule(
-            sorted(self._forward + hoisted),
-            extra,
-            frozenset(),
-            saved | graph.results,
-            self._inlined_in_forward,
-        )
+        forward = self._forward_schedule(saved, extra)
         # A result that is saved is returned as a copy, and so may die in the backward.
         copied = saved & graph.copied_if_saved
         held = extra + graph.bytes_of(saved)
@@ -203,10 +232,11 @@ class Simulator:
         start = held + graph.bytes_of((*(self._kept_results - shared), *graph.tangents))
         kept = graph.gradients | shared
         backward = self._schedule(order, start, saved, kept, self._inlined_in_backward)
-        spent = 0
-        for position, index in enumerate(order):  # a state dies with its replay
-            backward.memory[position] -= spent
-            spent += ops[index].replay_bytes
+        if self._replays:  # a state dies with its replay
+            spent = itertools.accumulate(
+                (ops[i].replay_bytes for i in order), initial=0
+            )
+            backward.memory = list(map(operator.sub, backward.memory, spent))
         if order:
             backward.memory[-1] = max(backward.memory[-1], self._at_the_end)
         returned = held + graph.bytes_of((*(graph.results - saved), *copied))

@@ -99,6 +99,7 @@ def describe(space: PlanSpace, plan: Plan) -> dict[str, Any]:
         "error": plan.error and str(plan.error),
         "plan": {**totals, "peak_bytes": plan.peak or totals["peak_bytes"]},
         "tensors": summary.tensors({n.name: why for n, why in plan.repairs.items()}),
+        "step_graph": plan.step_graph,
         "sliced": model.joint.sliced,
         "at_peak": summary.at_peak(),
         "timeline": summary.timeline(),

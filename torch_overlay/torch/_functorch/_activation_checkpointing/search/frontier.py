@@ -46,7 +46,7 @@ _SWEEP_SKEW = 1.5
 # A simulation is linear in the graph. Dividing these by the number of ops gives each of
 # sources 2 to 4 about the same time on any graph, with no clock to make plans vary.
 _SWEEP_WORK = 32_000
-_LOCAL_SEARCH_WORK = 1_000_000
+_LOCAL_SEARCH_WORK = 300_000
 _EVICTION_WORK = 128_000
 
 

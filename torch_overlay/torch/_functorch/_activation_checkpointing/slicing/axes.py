@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple, TYPE_CHECKING
 
@@ -183,11 +184,12 @@ def _dims(
         yield from (([old], new) for new, old in enumerate(moved) if old is not None)
 
 
+@functools.lru_cache(maxsize=1024)
 def _quotient(a: Size, b: Size) -> Size | None:
     """``a / b``, if that is a whole number whatever the symbols are."""
     if isinstance(a, int) and isinstance(b, int):
         return a // b if b and a % b == 0 else None
-    ratio = sympy.cancel(sympy.sympify(a) / b)
+    ratio = sympy.factor_terms(a) / sympy.factor_terms(b)
     if not ratio.is_integer:
         return None
     return int(ratio) if ratio.is_number else ratio

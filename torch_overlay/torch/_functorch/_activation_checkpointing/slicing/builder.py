@@ -41,6 +41,11 @@ def _value(node: Node) -> Any:
     return node.meta["val"]
 
 
+def _can_view(tensor: torch.Tensor, shape: list[Any]) -> bool:
+    storage = tensor.untyped_storage()
+    return tensor.reshape(shape).untyped_storage()._cdata == storage._cdata
+
+
 class Builder:
     def __init__(self, joint: JointGraph) -> None:
         self.graph, self.inductor = joint.graph, joint.inductor
@@ -55,22 +60,47 @@ class Builder:
             if isinstance(node.meta.get("val"), torch.SymInt)
         }
         self._last_size = inputs[-1]
+        self._descriptions: dict[Node, Any] = {}
+        self._values: dict[Any, Any] = {}
 
-    def call(self, like: Node | None, target: Any, *args: Any, **kwargs: Any) -> Node:
-        """A call at the graph's insertion point, described as the node ``like`` is."""
+    def _add(self, like: Node | None, target: Any, args: Any, kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)
         if like is not None:
             node.meta.update((k, like.meta[k]) for k in _INHERITED if k in like.meta)
-        node.meta["val"] = self.evaluate(target, *args, **kwargs)
         self.created.append(node)
         return node
 
+    def call(self, like: Node | None, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """A call at the graph's insertion point, described as the node ``like`` is."""
+        node = self._add(like, target, args, kwargs)
+        node.meta["val"] = self.evaluate(target, *args, **kwargs)
+        return node
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, torch.fx.Node):
+            if value not in self._descriptions:
+                self._descriptions[value] = self._describe(_value(value))
+            return self._descriptions[value]
+        if isinstance(value, torch.Tensor):
+            layout = self._describe((value.shape, value.stride()))
+            return layout, value.dtype, value.device
+        if isinstance(value, (tuple, list)):
+            return tuple(map(self._describe, value))
+        return (
+            value.node.expr if isinstance(value, torch.SymInt) else (type(value), value)
+        )
+
     def evaluate(self, target: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._mode, torch.no_grad():
-            return target(*map_arg(args, _value), **map_arg(kwargs, _value))
+        """A call's fake value. Alike calls share one, since symbolic ones are slow."""
+        key = self._describe((args, list(kwargs.items())))
+        if (target, key) not in self._values:
+            with self._mode, torch.no_grad():
+                value = target(*map_arg(args, _value), **map_arg(kwargs, _value))
+            self._values[target, key] = value
+        return self._values[target, key]
 
     def can_express(self, size: Size) -> bool:
-        if isinstance(size, int) or size.is_Integer or size in self._sizes:
+        if isinstance(size, int) or size in self._sizes or size.is_Integer:
             return True
         if size.is_Pow:
             return bool(size.exp.is_Integer and size.exp > 0) and self.can_express(
@@ -95,11 +125,23 @@ class Builder:
             self._sizes[size] = functools.reduce(add_node, list(map(self.size, terms)))
         return self._sizes[size]
 
+    def narrow(
+        self, like: Node, tensor: Node, dim: int, start: Size, stop: Size
+    ) -> Node:
+        """Rows ``start`` to ``stop``, which are known to be there."""
+        ends = self.size(start), self.size(stop)
+        node = self._add(like, aten.slice.Tensor, (tensor, dim, *ends), {})
+        shape, value = list(_value(tensor).shape), _value(tensor)
+        shape[dim] = map_arg(self.size(stop - start), _value)
+        node.meta["val"] = self.evaluate(
+            aten.as_strided.default, tensor, shape, value.stride()
+        )
+        return node
+
     def reshape(self, like: Node, tensor: Node, shape: list[Size]) -> Node:
         """A view, after a copy if need be, so that the memory model sees which."""
         sizes = list(map(self.size, shape))
-        reshaped = self.evaluate(aten.reshape.default, tensor, sizes)
-        if reshaped.untyped_storage()._cdata != _value(tensor).untyped_storage()._cdata:
+        if not self.evaluate(_can_view, tensor, sizes):
             layout = torch.contiguous_format
             tensor = self.call(like, aten.clone.default, tensor, memory_format=layout)
         return self.call(like, aten.view.default, tensor, sizes)

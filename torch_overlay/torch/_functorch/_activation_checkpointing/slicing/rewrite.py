@@ -73,13 +73,13 @@ class _Slice:
     def _cut(self, user: Node, node: Node, whole: Node, axis: Axis) -> Node:
         build, (start, stop) = self._build, self._range(axis)
         if axis.outer == 1:
-            ends = (build.size(end * axis.inner) for end in (start, stop))
-            return build.call(user, aten.slice.Tensor, whole, axis.dim, *ends)
+            return build.narrow(
+                user, whole, axis.dim, start * axis.inner, stop * axis.inner
+            )
         shape = self.shape(node, axis, split=True)
         shape[axis.dim + 1] = self._bounds[-1] - axis.front - axis.back
         parted = build.reshape(user, whole, shape)
-        ends = map(build.size, (start, stop))
-        piece = build.call(user, aten.slice.Tensor, parted, axis.dim + 1, *ends)
+        piece = build.narrow(user, parted, axis.dim + 1, start, stop)
         return build.reshape(user, piece, self.shape(node, axis))
 
     def arguments(

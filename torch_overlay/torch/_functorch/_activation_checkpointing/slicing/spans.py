@@ -110,14 +110,18 @@ class SpanFinder:
                 own = sizes.of(node.meta["val"].numel())
                 self._numel[node] = min(own, self._numel.get(base, own))
         self._taken: OrderedSet[Node] = OrderedSet()
+        self._rules: dict[tuple[Node, int | None, Axis], Rule | None] = {}
 
     def _rule(self, op: Node, slot: int | None, axis: Axis) -> Rule | None:
         if op in self._taken or op.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
             return None
-        rule = rule_for(op, slot, axis)
-        tensors = [*operands(op), *results(op).values()] if rule else []
-        shapes = (size for node in tensors for size in shape_of(node.meta["val"]))
-        return rule if all(map(self._build.can_express, shapes)) else None
+        if (op, slot, axis) not in self._rules:
+            rule = rule_for(op, slot, axis)
+            tensors = [*operands(op), *results(op).values()] if rule else []
+            sizes = {size for node in tensors for size in shape_of(node.meta["val"])}
+            is_known = all(map(self._build.can_express, sizes))
+            self._rules[op, slot, axis] = rule if is_known else None
+        return self._rules[op, slot, axis]
 
     def _flood(self, seed: Node, axis: Axis, least: float) -> dict[Node, Rule]:
         """The ops that make and read the large tensors connected to ``seed``."""

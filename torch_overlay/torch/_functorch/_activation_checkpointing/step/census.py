@@ -88,6 +88,7 @@ def take_census(device: str, tensors: Iterable[Any] = ()) -> Census:
     objects = gc.get_objects()
     # isinstance would ask each object for its class, which wakes lazy modules.
     wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
+    wanted -= {FakeTensor, FunctionalTensor}
     objects = [found for found in objects if type(found) in wanted]
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         real = [t for t in objects if storages([t], device)]

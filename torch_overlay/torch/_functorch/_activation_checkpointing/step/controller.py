@@ -95,7 +95,7 @@ class Controller:
                 self._next_round(args)
             self._at_start = False
         if self._recorder is not None and self._is_larger(call):
-            call.compile.graph.largest = call.sizes
+            call.compile.graph.grow_to(call.sizes)
         self.mark("forward", call)
 
     def _is_larger(self, call: Call) -> bool:
@@ -105,8 +105,8 @@ class Controller:
         return not graph.largest or graph.load(call.sizes) > graph.load(graph.largest)
 
     def _start_watching(self, args: Any) -> None:
-        trainable = take_census(self.device).trainable
         if self.meter.start(args):
+            trainable = take_census(self.device).trainable
             self._recorder, self._rounds = (
                 Recorder(self.meter, self.device, trainable),
                 0,
@@ -219,6 +219,11 @@ class Controller:
             f"\nWith the least activations, its fullest moment holds:\n{breakdown}\n"
             f"step_memory_reserve keeps another {self.reserve:.0%} free."
         )
+        if breakdown.other_tensors > breakdown.activations:
+            details += (
+                "\nOther tensors include all that eager code saves for its backward. "
+                "Compile more of the model, or checkpoint the parts that stay eager."
+            )
         return StepLimitError(self.limit or 0, needed, details)
 
     def _settle(self, plans: StepPlans) -> None:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # A value for each of a graph's symbolic sizes.
 SizeValues = dict[Any, int]
+# More would leave a tenth of the limit unused.
+_HEADROOM = 1.05
 
 
 @dataclass(eq=False)
@@ -32,7 +34,8 @@ class StepGraph:
     forward_flops: int = 0
     # The parameters' gradients, which no plan and no batch size changes.
     gradient_bytes: int = 0
-    # The largest sizes that it was seen to be called with.
+    # The largest sizes that it was called with, and those to plan for, a little above.
+    seen: SizeValues = field(default_factory=dict)
     largest: SizeValues = field(default_factory=dict)
     # The sizes that its share of the limit is for; None until it has one.
     shared_sizes: SizeValues | None = None
@@ -42,6 +45,14 @@ class StepGraph:
         """A number that is proportional to its activations at these sizes."""
         terms = (size * float(e.xreplace(sizes)) for e, size in self.growth.items())
         return sum(terms) or 1
+
+    def grow_to(self, sizes: SizeValues) -> None:
+        """A size that varies will soon be a little larger still, so plan for that."""
+        self.seen, self.largest = sizes, dict(sizes)
+        for symbol, size in sizes.items():
+            if size != self.sizes.get(symbol):
+                power_of_two = 1 << (size - 1).bit_length()
+                self.largest[symbol] = min(int(size * _HEADROOM), power_of_two)
 
     def resized(self, choice: Choice, old: SizeValues, new: SizeValues) -> Choice:
         """A rough figure, to divide the room by. A recompile finds the true one."""

@@ -1,0 +1,114 @@
+"""Run the scripts of ``training.py`` under a hard cap: ``make bench-steps``.
+
+The cap equals the limit, and is counted from outside the product.
+"""
+
+import argparse
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from .common import markdown_table, save_results
+from .meter import metered
+
+
+SCRIPTS = ("trainer", "blocks", "breaks", "mixtral", "lora", "ddp", "fsdp2")
+DISTRIBUTED = ("ddp", "fsdp2")
+
+
+def train(
+    script: str, out: Path, *options: str, limit: int | None = None
+) -> dict[str, Any]:
+    """What the script printed, with the line that the limit logged or its refusal."""
+    command = [sys.executable, "-m", "torch_knapsack", "run"]
+    command += [*(["--limit", str(limit)] if limit else []), "--", "python"]
+    if script in DISTRIBUTED:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        command += ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command += ["-m", "benchmarks.training", script, *options]
+    env = {**os.environ, **metered(out, limit), "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    if found := re.search(r"^RESULT (.*)", done.stdout, flags=re.M):
+        redone = re.findall(r"redoing (\d+%)", done.stderr)
+        return {**json.loads(found[1]), "redone": redone[-1] if redone else "-"}
+    if limit is None:
+        sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
+    return {"failure": done.stderr[-3000:]}
+
+
+def measure(
+    script: str, backend: str, factors: list[float], out: Path
+) -> list[dict[str, Any]]:
+    floor = max(train(script, out, "--checkpoint")["peaks"])
+    free = train(script, out, "--backend", backend)
+    results = []
+    for factor in factors:
+        limit = int(factor * floor)
+        result = train(script, out, "--backend", backend, limit=limit)
+        results.append(
+            {
+                "script": script,
+                "backend": backend,
+                "factor": factor,
+                "limit": limit,
+                "free": free,
+                **result,
+            }
+        )
+        print(*row(results[-1]), result.get("failure", ""), file=sys.stderr, flush=True)
+    return results
+
+
+def row(result: dict[str, Any]) -> list[str]:
+    limit, free = result["limit"], result["free"]
+    cells = [result["script"], result["backend"], f"{result['factor']:g}"]
+    cells += [f"{size / 2**20:.1f}" for size in (limit, max(free["peaks"]))]
+    if "failure" in result:
+        return [*cells, "out of memory", "", "", "", ""]
+    peaks = result["peaks"]
+    drift = max(abs(a / b - 1) for a, b in zip(result["losses"], free["losses"]))
+    return [
+        *cells,
+        f"{max(peaks[:2]) / limit:.2f}",
+        f"{max(peaks[len(peaks) // 2 :]) / limit:.2f}",
+        result["redone"],
+        f"{result['compiles'][-1]} / {free['compiles'][-1]}",
+        f"{drift:.0e}",
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scripts", nargs="+", default=SCRIPTS)
+    parser.add_argument("--backends", nargs="+", default=["aot_eager"])
+    parser.add_argument(
+        "--factors",
+        nargs="+",
+        type=float,
+        default=[1.1],
+        help="the limits, as multiples of the peak of per-block checkpointing",
+    )
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    args = parser.parse_args()
+    results = []
+    for backend in args.backends:
+        for script in args.scripts:
+            results += measure(script, backend, args.factors, args.out)
+            save_results(args.out, "steps", results)
+    header = ["Script", "Backend", "× checkpointing", "Limit, MiB", "No limit, MiB"]
+    header += ["First steps / limit", "Settled / limit", "Redone"]
+    header += ["Compiles / with no limit", "Losses differ by"]
+    print(markdown_table(header, list(map(row, results))))
+    return any("failure" in result for result in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

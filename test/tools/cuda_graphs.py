@@ -1,0 +1,167 @@
+"""The cases of test_cuda_graphs.py, which need a process of their own."""
+
+import json
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+from benchmarks.fake_cuda import attention, fake_cuda, partition
+
+
+# isort: split
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch._functorch._activation_checkpointing.backends.calls import Call
+from torch._functorch._activation_checkpointing.backends.costs import op_flops
+from torch._functorch._activation_checkpointing.backends.workspace import kernel_usage
+from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+
+LOWEST = {"activation_memory_budget_solver": "peak", "activation_memory_budget": 0.0}
+CASES = []
+
+
+def tensors(*shapes):
+    with fake_cuda():
+        return [
+            torch.empty(s, dtype=torch.bfloat16, requires_grad=True) for s in shapes
+        ]
+
+
+def nodes(module, name):
+    return [
+        n
+        for n in module.graph.nodes
+        if n.op == "call_function" and name in str(n.target)
+    ]
+
+
+def reported(step, backend="aot_eager", **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        modules = partition(
+            step, backend, activation_memory_report_dir=folder, **settings
+        )
+        (file,) = Path(folder).iterdir()
+        return *modules, json.loads(file.read_text())
+
+
+@CASES.append
+def attention_with_grouped_queries():
+    for kernel, kv_heads in (("flash", 2), ("flash", 8), ("efficient", 8)):
+        q, k = tensors((1, 8, 1024, 64), (1, kv_heads, 1024, 64))
+        run = attention(kernel)
+        forward, backward = partition(
+            lambda q=q, k=k, run=run: run(q.sin(), k, k).sum(),
+            activation_memory_peak_limit="1GiB",
+        )
+        assert op_flops(*nodes(forward, "attention")) == 4 * 8 * 1024 * 1024 * 64
+        call = Call.of_node(
+            Sizes(backward.graph), *nodes(backward, "attention_backward")
+        )
+        assert round(kernel_usage(call).workspace / q.nbytes) == (
+            4 if kv_heads == 2 else 2
+        )
+
+
+@CASES.append
+def grouped_matmuls():
+    x, *weights = tensors((4096, 256), *[(4, 256, 1024), (4, 1024, 256)] * 6)
+    with fake_cuda():
+        ends = torch.zeros(4, dtype=torch.int32)
+
+    def step():
+        h = x
+        for up, down in zip(weights[::2], weights[1::2]):
+            wide = torch._grouped_mm(h, up, ends)
+            h = h + torch._grouped_mm(F.silu(wide) * wide.cos(), down, ends)
+        return h.square().sum()
+
+    forward, backward, report = reported(
+        step, **{**LOWEST, "activation_memory_budget": 0.5}
+    )
+    assert report["forward_flops"] == 12 * 2 * 4096 * 256 * 1024
+    assert (len(nodes(backward, "grouped_mm")), report["plan"]["share_redone"]) == (
+        24,
+        0,
+    )
+
+
+@CASES.append
+def matmul_with_a_wider_result():
+    a, b = tensors((2, 64, 32), (2, 32, 16))
+
+    def step():
+        return (torch.bmm(a.detach(), b.detach(), torch.float32) * a[..., :16]).sum()
+
+    report = reported(step, activation_memory_peak_limit="1GiB")[2]
+    assert report["forward_flops"] == 2 * 2 * 64 * 32 * 16
+
+
+@CASES.append
+def collectives_of_dtensor():
+    import torch.distributed.tensor  # noqa: F401
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    group, (x, w) = dist.group.WORLD.group_name, tensors((64, 64), (64, 64))
+
+    def step():
+        h = x
+        for _ in range(3):
+            moved = torch.ops._dtensor.shard_dim_alltoall(h.detach(), 0, 1, group)
+            h = (h @ w).sin() * moved.reshape(64, 64)
+        return h.sum()
+
+    for settings in (LOWEST, {"activation_memory_budget": 0.0}):
+        forward, backward = partition(step, **settings)
+        assert [len(nodes(m, "alltoall")) for m in (forward, backward)] == [3, 0]
+
+
+@CASES.append
+def profile_estimator_with_an_embedding():
+    table, w = tensors((100, 64), (64, 64))
+    with fake_cuda():
+        tokens = torch.zeros(512, dtype=torch.long)
+    settings = {**LOWEST, "activation_memory_budget_runtime_estimator": "profile"}
+    _, backward = partition(
+        lambda: (F.embedding(tokens, table) @ w).sin().sum(), **settings
+    )
+    assert nodes(backward, "embedding_dense_backward")
+
+
+@CASES.append
+def bytes_count_against_their_own_device():
+    (w,) = tensors((64, 64))
+    with fake_cuda():
+        table = torch.empty(2**21, 64, device="cpu", requires_grad=True)
+        tokens = torch.zeros(4, dtype=torch.long, device="cpu")
+
+    def step():
+        return (F.embedding(tokens, table).to("cuda:0", torch.bfloat16) @ w).sin().sum()
+
+    peak = reported(step, activation_memory_peak_limit="1MiB")[2]["plan"]["peak_bytes"]
+    assert w.nbytes < peak < 2 * w.nbytes and peak % 512 == 0, peak
+
+
+@CASES.append
+def a_sliced_head_in_bfloat16():
+    x, w = tensors((4096, 64), (64, 8192))
+    with fake_cuda():
+        labels = torch.zeros(4096, dtype=torch.long)
+    for backend in ("aot_eager", "inductor"):
+        forward, backward, report = reported(
+            lambda: F.cross_entropy((x @ w).float(), labels), backend, **LOWEST
+        )
+        assert report["plan"]["peak_bytes"] < report["default_plan"]["peak_bytes"] / 6
+        assert nodes(forward, "mm.dtype") and not nodes(backward, "mm")
+
+
+for case in CASES:
+    try:
+        case()
+        print("ok", case.__name__)
+    except Exception:
+        traceback.print_exc(file=sys.stdout)
