@@ -78,8 +78,8 @@ def longest(backend: str) -> None:
 
     cap = show(f"Checkpointed, {LENGTH} tokens", step_at(LENGTH, True))
     show(
-        f"The planner within that, {5 * LENGTH} tokens",
-        step_at(5 * LENGTH, activation_memory_peak_limit=cap),
+        f"The planner within that, {4 * LENGTH} tokens",
+        step_at(4 * LENGTH, activation_memory_peak_limit=cap),
     )
 
 

@@ -19,6 +19,10 @@ from torch.utils.checkpoint import (
 
 
 BACKENDS = ("aot_eager", "inductor")
+# For tests of the planner alone. A tree need not have the patch that adds slicing.
+UNSLICED = {
+    name: False for name in ["activation_memory_slicing"] if hasattr(config, name)
+}
 
 
 @dataclass

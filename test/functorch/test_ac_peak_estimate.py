@@ -3,7 +3,7 @@
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import measured_peak, mlp, refusal
+from ac_budget_utils import measured_peak, mlp, refusal, UNSLICED
 from torch._functorch import config
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -78,6 +78,7 @@ CASES = {
 }
 
 
+@config.patch(UNSLICED)
 @instantiate_parametrized_tests
 class TestPeakEstimate(TestCase):
     def at_the_lowest_limit(self, net, shapes, dtype, backend):

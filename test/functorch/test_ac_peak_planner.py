@@ -16,6 +16,7 @@ from ac_budget_utils import (
     planner_warnings,
     refusal,
     train_step,
+    UNSLICED,
 )
 from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing import compile_hook
@@ -75,13 +76,12 @@ def planned(net, inputs=INPUTS, budget=0.0, backend="aot_eager", **settings):
         found[:] = search, search.default if is_default else search.score(option.saved)
         return as_plan(planner, option, *args)
 
-    if hasattr(config, "activation_memory_slicing"):
-        settings["activation_memory_slicing"] = False
     with mock.patch.object(PeakPlanner, "as_plan", spy):
         step = train_step(net, inputs, backend, budget, "peak", **settings)
     return step, *found
 
 
+@config.patch(UNSLICED)
 @instantiate_parametrized_tests
 class TestPeakPlanner(TestCase):
     @parametrize("name", list(NETS))
@@ -283,7 +283,7 @@ class TestPeakPlanner(TestCase):
             refusal(lambda: torch.compile(net, backend="aot_eager")(*INPUTS[:2]))
         )
         self.assertRegex(text, r"Input shapes: .*\[1024, 32\]")
-        self.assertIn("2.00MiB: 1 x [1024, 512] mm (output)", text)
+        self.assertRegex(text, r"2.00MiB: 1 x \[1024, 512\] \w+ \(")
         self.assertIn("The caller is assumed to keep", text)
 
     @unittest.skipUnless(

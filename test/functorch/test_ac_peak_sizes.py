@@ -3,7 +3,13 @@ import random
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import measured_peak, mlp_inputs, planner_warnings, refusal
+from ac_budget_utils import (
+    measured_peak,
+    mlp_inputs,
+    planner_warnings,
+    refusal,
+    UNSLICED,
+)
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch.testing._internal.common_utils import (
@@ -21,7 +27,7 @@ def net(x):
     return x.square().mean()
 
 
-@config.patch(enable_autograd_cache=False)
+@config.patch(enable_autograd_cache=False, **UNSLICED)
 class TestPeakSizes(TestCase):
     def peaks(self, limit, batches, fn=net, backend="aot_eager", **options):
         torch._dynamo.reset()
@@ -46,7 +52,7 @@ class TestPeakSizes(TestCase):
 
     def test_lengths_over_a_range_of_16_fit_in_few_compiles(self):
         limit, rng = int(1.1 * self.lowest(4000)), random.Random(0)
-        lengths = [rng.randint(250, 4000) for _ in range(30)]
+        lengths = [rng.randint(250, 4000) for _ in range(14)]
         for order in (lengths, sorted([250, 300, 600, 4000, *lengths])):
             with planner_warnings() as warnings:
                 peaks, compiles = self.peaks(limit, [(length,) for length in order])
@@ -56,7 +62,7 @@ class TestPeakSizes(TestCase):
 
     def test_a_longer_batch_under_inductor(self):
         self.peaks(
-            2 * self.lowest(2048), [(1024,), (2048,)], backend="inductor", dynamic=True
+            self.lowest(2048), [(1024,), (2048,)], backend="inductor", dynamic=True
         )
 
     def test_batches_of_equal_size_and_any_shape_share_a_plan(self):

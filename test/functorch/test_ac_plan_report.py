@@ -13,6 +13,7 @@ from ac_budget_utils import (
     mlp_inputs,
     planner_warnings,
     train_step,
+    UNSLICED,
 )
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.knapsack import dp_knapsack
@@ -24,6 +25,7 @@ from torch.testing._internal.common_utils import run_tests, TestCase
 NET, INPUTS = mlp(F.dropout), mlp_inputs(layers=8, batch=1024)
 
 
+@config.patch(UNSLICED)
 class TestPlanReport(TestCase):
     def setUp(self):
         super().setUp()

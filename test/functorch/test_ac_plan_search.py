@@ -34,7 +34,7 @@ class TestPlanSearch(TestCase):
 
     def test_the_frontier_trades_peak_for_cost(self):
         search = search_of(chain([100, 10] * 12)[0])
-        peaks, costs, _ = zip(*search.frontier())
+        peaks, costs, *_ = zip(*search.frontier())
         self.assertEqual(list(peaks), sorted(set(peaks)))
         self.assertEqual(list(costs), sorted(costs, reverse=True))
         self.assertLess(peaks[0], peaks[-1] / 4)

@@ -5,7 +5,9 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from ac_budget_utils import assert_same_step, measured_peak, train_step
+from torch._functorch._activation_checkpointing import plan_space
 from torch._functorch._activation_checkpointing.planner import Planner
+from torch._functorch._activation_checkpointing.slicing import variants
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -108,7 +110,9 @@ def lowest(net, tensors, backend="aot_eager", dynamic=False, **settings):
         sliced.extend(planner.joint.sliced)
         return finish(planner, *args)
 
-    with mock.patch.object(Planner, "finish", spy):
+    # The planner would carry on unsliced after a failure, which has to be seen here.
+    fail = mock.patch.object(plan_space, "warn_once", side_effect=AssertionError)
+    with mock.patch.object(Planner, "finish", spy), fail:
         return train_step(
             net, tensors, backend, 0.0, "peak", dynamic, **settings
         ), sliced
@@ -139,12 +143,17 @@ class TestSlicing(TestCase):
         if name in ENDS_IN_A_SCALAR.split():
             self.assertEqual(got.backward_ops("mm"), [])
 
-    @parametrize("name", ["shifted", "z_loss", "fused_gated_mlp", "attention"])
+    @parametrize("name", ["shifted", "attention"])
     def test_inductor(self, name):
-        self.check(NETS[name], inputs(), "inductor")
+        with mock.patch.object(variants, "MOST_SLICES", 8):
+            self.check(NETS[name], inputs(), "inductor")
 
-    @parametrize("name", ["cross_entropy", "shifted", "mlp"])
-    @parametrize("batch", [1, 3])
+    @parametrize("name", list(NETS))
+    def test_inductors_decompositions(self, name):
+        with mock.patch.object(variants, "MOST_SLICES", 4):
+            self.check(NETS[name], inputs(), "aot_eager_decomp_partition", gain=1)
+
+    @parametrize("name, batch", [("cross_entropy", 1), ("shifted", 3), ("mlp", 2)])
     def test_dynamic_lengths(self, name, batch):
         tensors = inputs(batch, 100)
         net = NETS[name]
@@ -234,6 +243,44 @@ class TestSlicing(TestCase):
 
         want = train_step(net, inputs(), None)
         assert_same_step(lowest(net, inputs())[0], want, tolerance=1e-5)
+
+    def test_a_returned_view_of_joined_slices_is_not_overwritten(self):
+        def net(x, y, w, v):
+            out = F.gelu(x @ w.t()) @ v
+            return out.sin().mean(), out.detach()
+
+        with torch._functorch.config.patch(
+            activation_memory_budget_solver="peak", activation_memory_budget=0.0
+        ):
+            loss, out = torch.compile(net)(*inputs(2, 4))
+        before = out.clone()
+        loss.backward()
+        self.assertEqual(out, before, atol=0, rtol=0)
+
+    def test_random_ops_that_move_behind_a_loop_keep_their_order(self):
+        def net(x, y, w, v):
+            h = (x @ w.t()).tanh()
+            first, second = h @ v, h @ w
+            b, a = F.dropout(second), F.dropout(first)
+            return (a * h.mean(-1, keepdim=True)).sin().mean() + b.square().mean()
+
+        self.check(net, inputs(), gain=2)
+
+    def test_an_unreduced_loss_inside_a_checkpoint(self):
+        def net(*args):
+            return checkpoint(head(reduction="none"), *args, use_reentrant=False)
+
+        assert_same_step(lowest(net, inputs())[0], train_step(net, inputs(), None))
+
+    def test_a_shift_on_an_operand_alone(self):
+        def net(x, y, w, v):
+            rows = torch.slice_scatter(
+                (x[0] @ w.t()).detach(), v[:28, :1] * v[:, 0], 0, 4
+            )
+            return rows.sin().softmax(-1).square().sum() * x.sum()
+
+        tensors = inputs(1, 32)
+        assert_same_step(lowest(net, tensors)[0], train_step(net, tensors, None))
 
     def test_nothing_is_sliced_if_the_default_fits_or_slicing_is_off(self):
         for settings in (

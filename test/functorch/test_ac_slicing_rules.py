@@ -138,7 +138,10 @@ class TestAxisRules(TestCase):
         arguments = {"Tensor": X, "number": 0.5, "int": 0, "bool": False, "str": "none"}
         checked = 0
         for packet in sorted(axes._POINTWISE | axes.POINTWISE_LOSSES, key=str):
-            op = getattr(packet, "default", None) or getattr(packet, "Scalar", packet)
+            names = [
+                n for n in ("self", "default", "Scalar") if n in packet.overloads()
+            ]
+            op = getattr(packet, names[0]) if names else packet
             formals = op._schema.arguments if hasattr(op, "_schema") else []
             given = [
                 X > 0.5
@@ -149,6 +152,7 @@ class TestAxisRules(TestCase):
             ]
             try:
                 node, values = traced(op, given)
+                op(*given)
             except Exception:
                 continue  # these arguments do not suit it
             if "empty" not in str(op) and (rule := rule_for(node, None, Axis(1))):

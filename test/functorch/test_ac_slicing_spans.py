@@ -16,6 +16,7 @@ def spans(net):
     """Each span's length, and whether it computes its gradients in the forward."""
 
     def visit(joint):
+        joint.default_plan()
         normalize(build := Builder(joint))
         joint.reclassify(build.forward)
         found = SpanFinder(Builder(joint), Sizes(joint.graph)).spans()
@@ -45,9 +46,13 @@ class TestSpans(TestCase):
         self.assertEqual(spans(net), [(100, False)])
 
     def test_tensors_of_one_size_are_no_span(self):
-        self.assertEqual(
-            spans(lambda x, w: F.layer_norm(x.sin() @ w[:, :8], (8,)).cos().sum()), []
-        )
+        def net(x, w):
+            x = x.flip(0, 1, 2)
+            for _ in range(3):
+                x = (x.sin() @ w[:, :8]).cos().flip(0, 1, 2)
+            return x.sum()
+
+        self.assertEqual(spans(net), [])
 
     def test_rows_that_depend_on_all_the_others(self):
         def net(x, w):

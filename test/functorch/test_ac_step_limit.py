@@ -146,14 +146,14 @@ class StandInAllocator:
     def __init__(self):
         self.meter, self.resets = CpuMeter(), 0
 
-    def reset_peak_memory_stats(self):
+    def reset_peak_memory_stats(self, index=None):
         self.resets += 1
         self.peak = self.memory_allocated()
 
-    def memory_allocated(self):
+    def memory_allocated(self, index=None):
         return self.meter.level() + self.hidden
 
-    def max_memory_allocated(self):
+    def max_memory_allocated(self, index=None):
         return max(self.peak, self.memory_allocated())
 
     hidden = peak = 0
@@ -164,11 +164,16 @@ class TestStepLimit(TestCase):
     def limited(self, room, **settings):
         """The limit: what other tests have left behind, and ``room``."""
         self.warnings = self.enterContext(planner_warnings())
+        torch._dynamo.reset()
         limit = resident() + room
         self.enterContext(config.patch(step_memory_limit=limit, **settings))
-        self.addCleanup(setattr, step_limit, "_controller", None)
-        self.addCleanup(lambda: step_limit._controller.stop_watching())
+        self.addCleanup(self.forget_the_step)
         return limit
+
+    def forget_the_step(self):
+        if step_limit._controller is not None:
+            step_limit._controller.stop_watching()
+        step_limit._controller = None
 
     def enterContext(self, context):  # unittest has it from Python 3.11
         self.addCleanup(context.__exit__, None, None, None)
@@ -177,7 +182,7 @@ class TestStepLimit(TestCase):
     @parametrize("layout", LAYOUTS, lambda layout: layout.__name__)
     def test_the_step_fits_and_trains_as_with_no_limit(self, layout):
         free = Training(layout, micro_batches=2).steps(4)
-        graphs, used = compiles(), free.peak() - resident()
+        graphs, used = compiles(), measured_peak(free.step)
         want = free.losses, [p.tolist() for p in free.blocks.parameters()]
         del free
         torch._dynamo.reset()
@@ -201,7 +206,7 @@ class TestStepLimit(TestCase):
         )
 
     def test_a_generous_limit_ends_at_the_default_plan(self):
-        used = Training().steps(2).peak() - resident()
+        used = measured_peak(Training().steps(2).step)
         self.limited(100 * MIB)
         training = Training().steps(3)
         self.assertEqual(measured_peak(training.step), used, rtol=0.03, atol=0)
@@ -271,6 +276,57 @@ class TestStepLimit(TestCase):
         limit = self.limited(error.lowest - base)
         self.assertTrue(limit - MIB // 2 <= Training().steps(4).peak() <= limit)
         self.assertEqual([w for w in self.warnings if "planned a peak" not in w], [])
+
+    def test_what_a_later_optimizer_takes_counts_too(self):
+        self.limited(6 * MIB)
+        training = Training()
+        late = mock.Mock(step=lambda: torch.ones(2 * MIB).sum())
+        training.optimizers.append(late)
+        with self.assertRaises(PeakLimitError) as caught:
+            training.steps(3)
+        self.assertGreater(caught.exception.lowest, 8 * MIB)
+
+    def test_steps_end_though_a_call_is_always_waiting(self):
+        self.limited(12 * MIB)
+        training = Training(whole)
+        for _ in range(6):
+            loss = training.loss(torch.randn(1024, 32))
+            loss.backward(retain_graph=True)
+            training.update()
+        self.assertIn("planned a peak", self.warnings[-1])
+
+    def test_more_live_calls_than_were_planned_for(self):
+        limit, training = self.limited(6 * MIB), Training(whole).steps(4)
+        once = training.loss
+        training.loss = lambda x: once(x) + once(x)
+        training.steps(2)
+        self.assertIn("over the step_memory_limit", self.warnings[1])
+        self.assertTrue(limit - MIB <= training.peak() <= limit)
+
+    def test_a_batch_that_cannot_fit_is_refused_at_once(self):
+        self.limited(6 * MIB)
+        training = Training()
+        for rows in (300, 400, 400, 400, 400):
+            training.step(rows)
+        with self.assertRaises(PeakLimitError):
+            for _ in range(2):
+                training.step(8000)
+
+    def test_a_step_that_ends_late_keeps_its_plans_for_a_checkpoint(self):
+        self.limited(12 * MIB)
+        training = Training(whole)
+        for _ in range(5):
+            x = torch.randn(1024, 32, requires_grad=True)
+            checkpoint(training.loss, x, use_reentrant=False).backward()
+            metric = training.loss(x)
+            training.update()
+            del metric
+        self.assertIn("planned a peak", self.warnings[-1])
+
+    def test_a_limit_that_is_changed_later(self):
+        limit, training = self.limited(100 * MIB) - 95 * MIB, Training().steps(3)
+        with config.patch(step_memory_limit=limit):
+            self.assertLessEqual(training.steps(3).peak(), limit)
 
     def test_both_limits(self):
         self.limited(8 * MIB, activation_memory_peak_limit="1KiB")

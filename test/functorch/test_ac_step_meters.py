@@ -18,7 +18,7 @@ from torch.testing._internal.common_utils import (
 )
 
 
-MIB = 2**20
+MIB, CUDA = 2**20, torch.device("cuda:1")
 
 
 def block(size):
@@ -77,7 +77,7 @@ class TestMeters(TestCase):
     def test_the_accelerator_meter_resets_the_peak_only_while_it_records(self):
         backend = mock.Mock(**{"memory_allocated.return_value": 5})
         backend.max_memory_allocated.return_value = 9
-        meter = AcceleratorMeter(backend)
+        meter = AcceleratorMeter(backend, 1)
         self.assertEqual(
             [meter.new_peak(), meter.new_peak(), meter.grown_past(4)], [9, 0, 5]
         )
@@ -85,23 +85,24 @@ class TestMeters(TestCase):
         meter.start(())
         meter.mark(3)
         self.assertEqual(meter.stop(), {3: (5, 9)})
+        self.assertEqual({call.args for call in backend.method_calls}, {(1,)})
 
     def test_a_share_of_an_accelerator(self):
         card = mock.Mock(total_memory=1000 * MIB)
         with mock.patch.object(torch.cuda, "get_device_properties", return_value=card):
-            self.assertEqual(read_step_limit(" 90 %", "cuda"), 900 * MIB)
+            self.assertEqual(read_step_limit(" 90 %", CUDA), 900 * MIB)
         with self.assertRaisesRegex(RuntimeError, "runs on the CPU"):
-            read_step_limit("90%", "cpu")
+            read_step_limit("90%", torch.device("cpu"))
         with self.assertRaisesRegex(RuntimeError, "step_memory_limit must be.*'90%'"):
-            read_step_limit(0.9, "cuda")
+            read_step_limit(0.9, CUDA)
 
     def test_the_reserve(self):
         self.assertEqual(
-            [read_step_reserve(v, "cuda") for v in (None, 0, 0.2)], [0.05, 0, 0.2]
+            [read_step_reserve(v, CUDA) for v in (None, 0, 0.2)], [0.05, 0, 0.2]
         )
         for value in (1, -0.1, "5%"):
             with self.assertRaisesRegex(RuntimeError, "step_memory_reserve must be"):
-                read_step_reserve(value, "cuda")
+                read_step_reserve(value, CUDA)
 
 
 if __name__ == "__main__":

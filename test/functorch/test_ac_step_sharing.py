@@ -55,6 +55,15 @@ class TestSharing(TestCase):
             )
         self.assertEqual(sharing.other_calls("block"), 3)
 
+    def test_some_calls_take_a_plan_that_is_too_large_for_all(self):
+        lean, rich = choice(0, 9), choice(20, 1)
+        sharing = solve(["block"] * 4, {"block": [lean, rich]}, 175)
+        sharing.mix("block", [lean, rich], lean)
+        chosen = sharing.chosen["block"]
+        self.assertEqual(
+            (chosen.mix.calls, chosen.mean("time"), sharing.peak()), (3, 3, 170)
+        )
+
     def test_the_room_goes_where_it_spares_most(self):
         options = {
             "a": [choice(0, 9), choice(50, 8)],

@@ -69,7 +69,7 @@ def attention_with_grouped_queries():
 
 @CASES.append
 def grouped_matmuls():
-    x, *weights = tensors((4096, 256), *[(4, 256, 1024), (4, 1024, 256)] * 6)
+    x, *weights = tensors((65536, 2048), *[(4, 2048, 8192), (4, 8192, 2048)] * 6)
     with fake_cuda():
         ends = torch.zeros(4, dtype=torch.int32)
 
@@ -83,7 +83,7 @@ def grouped_matmuls():
     forward, backward, report = reported(
         step, **{**LOWEST, "activation_memory_budget": 0.5}
     )
-    assert report["forward_flops"] == 12 * 2 * 4096 * 256 * 1024
+    assert report["forward_flops"] == 12 * 2 * 65536 * 2048 * 8192
     assert (len(nodes(backward, "grouped_mm")), report["plan"]["share_redone"]) == (
         24,
         0,

@@ -38,6 +38,14 @@ def check_saved_tensor_hooks(warn: bool = True) -> bool:
     return False
 
 
+def warn_of_cuda_graphs() -> None:
+    if torch._inductor.config.triton.cudagraphs:
+        warn_once(
+            "CUDA graphs keep a pool of their own, which the memory limit does not "
+            "count, so it can be passed. Use a torch.compile mode without them."
+        )
+
+
 def follow_backward(
     results: Any, first_node: int, on_event: Callable[[str, Any], None]
 ) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch._functorch import config
 
 from .backends.inductor_order import drawing_in_order, planned_order
-from .call_checks import checking_calls
+from .call_checks import checking_calls, warn_of_cuda_graphs
 from .constraints.updated_inputs import INFERENCE_INPUTS
 from .graphs.joint import compiling_with_inductor
 from .settings import Settings
@@ -81,6 +81,8 @@ def _join_the_step(
     _tell_partitioner(options, STEP_REQUEST, request)
     # A hit would skip the planner. Inductor's own cache still spares the kernels.
     stack.enter_context(_without_cache())
+    if settings.has_step_limit:  # ranks recompile at different times
+        stack.enter_context(config.patch(_sync_decision_cross_ranks=False))
     return request
 
 
@@ -99,8 +101,9 @@ def with_memory_planning(
             _compile_within(options, "fw_compiler", planned_order)
         if settings.plans_for_peak or config.activation_memory_budget != 1:
             _compile_within(options, "fw_compiler", drawing_in_order)
-        if settings.plans_for_peak:
+        if settings.has_limit_on_peak:
             _allow_another_recompile()
+            warn_of_cuda_graphs()
         with contextlib.ExitStack() as stack:
             _note_inference_inputs(options, stack)
             step_request = _join_the_step(options, stack, settings)

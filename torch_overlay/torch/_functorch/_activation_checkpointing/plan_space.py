@@ -121,11 +121,19 @@ class PlanSpace:
 
     def _sliced_models(self) -> Iterator[GraphModel]:
         room, keeps = self.model.room, self.model.graph.caller_keeps_results
-        for counts in self._slicings.counts:
-            if counts not in self._rewritten:
-                joint = self._slicings.build(counts)
-                self._rewritten[counts] = GraphModel(joint, self.sizes, room, keeps)
-            yield self._rewritten[counts]
+        try:
+            for counts in self._slicings.counts:
+                if counts not in self._rewritten:
+                    joint = self._slicings.build(counts)
+                    self._rewritten[counts] = GraphModel(joint, self.sizes, room, keeps)
+                yield self._rewritten[counts]
+        except Exception as error:
+            # Only a copy of the graph was touched, so the plans so far still stand.
+            log.debug("A graph cannot be sliced", exc_info=True)
+            warn_once(
+                f"A graph could not be sliced ({type(error).__name__}; TORCH_LOGS=+aot "
+                "shows more), so its lowest peak is higher than it might be."
+            )
 
     def model_of(self, plan: Plan) -> GraphModel:
         models = self._rewritten.values()

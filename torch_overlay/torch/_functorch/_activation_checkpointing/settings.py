@@ -56,17 +56,19 @@ class Settings:
         )
 
     @property
-    def plans_for_peak(self) -> bool:
-        """Whether the peak planner chooses the plan, in place of a knapsack."""
+    def has_limit_on_peak(self) -> bool:
         if self.has_step_limit:
             return True
-        return self.solver == "peak" or self.peak_limit is not None
+        return self.peak_limit is not None
+
+    @property
+    def plans_for_peak(self) -> bool:
+        """Whether the peak planner chooses the plan, in place of a knapsack."""
+        return self.solver == "peak" or self.has_limit_on_peak
 
     @property
     def keeps_default_plan(self) -> bool:
         """Whether nothing asks for less memory than the partitioner's own plan."""
-        if self.has_step_limit:
-            return False
-        if self.peak_limit is not None:
+        if self.has_limit_on_peak:
             return False
         return self.budget == 1

@@ -78,7 +78,7 @@ def _at_exit() -> None:
         log.warning(
             "The device ran out of memory under step_memory_limit, which is either too "
             "low for this step, or above what the device has free.%s",
-            describe_residents(take_census(controller.device)),
+            describe_residents(take_census(controller.device.type)),
         )
 
 
@@ -94,11 +94,18 @@ def warn_if_unused() -> None:
         )
 
 
-def _controller_for(device: str) -> Controller | None:
+def _controller_for(device: torch.device) -> Controller | None:
     """None for a CPU graph in a step that runs on an accelerator."""
     global _controller
-    if _controller is not None and device == "cpu" != _controller.device:
-        return None
+    if _controller is not None and _controller.device.type != "cpu":
+        if device.type == "cpu":
+            return None
+        if device != _controller.device:
+            warn_once(
+                f"step_memory_limit measures only {_controller.device}, but this step "
+                f"also runs on {device}, where it can be passed."
+            )
+            device = _controller.device
     limit = read_step_limit(config.step_memory_limit, device)
     reserve = read_step_reserve(config.step_memory_reserve, device)
     context = CompileContext.try_get()
@@ -147,22 +154,41 @@ class StepRequest:
         self.examples = examples
         self.controller: Controller | None = None
         self.compile: Compile | None = None
+        self._setting = config.step_memory_limit
+        if (
+            self._setting is not None
+            and torch._dynamo.config.enable_compiler_collectives
+        ):
+            raise RuntimeError(
+                "step_memory_limit has each rank recompile by itself, so that ranks "
+                "would wait for one another under enable_compiler_collectives."
+            )
+        if _controller is not None:
+            _controller.begin_step()
+            _controller.mark("other")
 
-    def open(self, device: str) -> Controller | None:
+    def open(self, device: torch.device) -> Controller | None:
         self.controller = _controller_for(device)
-        if self.controller is not None:
-            self.controller.mark("other")
         return self.controller
+
+    def on_guard(self) -> None:
+        controller: Any = self.controller
+        compile: Any = self.compile
+        if config.step_memory_limit not in (None, self._setting):
+            compile.is_stale = True  # the next compile starts afresh, for the new limit
+        elif controller is _controller:
+            controller.begin_step()
 
     def watching(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         controller, compile = self.controller, self.compile
+        # They are the first batch's real tensors, which the graph's meta must not keep.
+        places, self.examples = _size_places(self.examples), ()
         if controller is None or compile is None:
             return compiled
         controller.mark("compiled")
         controller.compiled(compile)
         if controller.limit is not None and CompileContext.try_get() is not None:
             _guard_on(compile)
-        places = _size_places(self.examples)
 
         def sizes_in(args: Any) -> dict[Any, int]:
             sizes = dict(compile.sizes)
@@ -182,10 +208,9 @@ class StepRequest:
             try:
                 results = compiled(*args)
             finally:
-                has_backward = follow_backward(
+                call.has_backward = follow_backward(
                     results, first_node, lambda e, t: controller.mark(e, call, t)
                 )
-                call.holds &= has_backward
                 controller.mark("returned", call, results)
             return results
 

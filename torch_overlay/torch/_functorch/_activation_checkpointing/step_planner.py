@@ -7,7 +7,7 @@ import math
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._guards import CompileContext
+from torch._guards import CompileContext, TracingContext
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .call_checks import warn_once
@@ -68,7 +68,7 @@ def _identity(joint: JointGraph) -> str:
     return hashlib.sha256(repr((shapes, targets)).encode()).hexdigest()
 
 
-def _device_has_room(device: str, size: int) -> bool:
+def _device_has_room(device: torch.device, size: int) -> bool:
     with torch.utils._python_dispatch._disable_current_modes():
         try:
             torch.empty(size, dtype=torch.uint8, device=device)
@@ -92,6 +92,8 @@ class StepPlanner:
             if twins := sum(g.name.split("#")[0] == name for g in graphs.values()):
                 name += f"#{twins}"
             self._graph = graphs.setdefault(_identity(self.joint), StepGraph(name))
+            context = TracingContext.try_get()
+            self._graph.can_mix &= getattr(context, "ddp_optimizer_ctx", None) is None
 
     def _choice(
         self, space: PlanSpace, option: Option, exact: Footprint | None = None
@@ -139,7 +141,7 @@ class StepPlanner:
             space.sizes.values,
             has_share,
             min(gradients, graph.gradient_bytes),
-            self._controller.look_for_growth,
+            self._request.on_guard,
         )
 
     def observe(self, plan: Plan) -> None:
@@ -162,7 +164,8 @@ class StepPlanner:
             self._planner.range,
         )
         sharing: Any = controller.sharing
-        excess = sharing.excess(graph, exact=True)
+        mix = sharing.chosen[graph].mix
+        excess = sharing.excess(graph, True, mix)
         weights = {sharing.other_calls(graph)} | (
             {0} if space.returns_a_loss() else {MANY_CALLS}
         )
@@ -174,7 +177,7 @@ class StepPlanner:
             self._candidates(space), key=lambda option: excess(option.footprint)
         )
         footprint = space.measure(option)
-        choice = self._choice(space, option, footprint)
+        choice = self._choice(space, option, footprint)._replace(mix=mix)
         sharing.choose(graph, choice)
         if size_range.is_dynamic:
             size_range.guard_above(space.sizes, footprint.peak(), 0)
@@ -224,12 +227,16 @@ class StepPlanner:
         for node in self.joint.graph.nodes:
             if is_collective(node.target) and self.joint.node_info.is_required_fw(node):
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        census = take_census(controller.device, self._request.examples)
-        level = census.total if controller.device == "cpu" else controller.meter.level()
+        census = take_census(controller.device.type, self._request.examples)
+        level = (
+            census.total
+            if controller.device.type == "cpu"
+            else controller.meter.level()
+        )
         room = max(controller.target - level, 0) * _CAUTION
         shared, size_range = self._graph.shared_sizes, self._planner.range
         sizes = None
-        if shared is not None:
+        if shared is not None and self._graph.takes_share_now():
             sizes = size_range.at(shared) or size_range.at(self._graph.seen)
         if sizes is not None and size_range.is_within(sizes):
             plan = self._to_share(controller, sizes, room)

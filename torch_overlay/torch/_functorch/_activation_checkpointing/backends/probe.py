@@ -77,6 +77,8 @@ def _isolated(call: Call, measure: Callable[[Callable[[], Any]], Any]) -> Any:
     device = call.device()
 
     def run() -> Any:
+        if device.type != "cpu":  # a new thread starts on the first one
+            torch.get_device_module(device).set_device(device)
         made_up = call._replace(results=()).map(_made_up)
         devices = [] if device.type == "cpu" else [device]
         kind = device.type if devices else "cuda"

@@ -108,4 +108,5 @@ def kernel_usage(call: Call, room: float = math.inf) -> Usage:
     if not can_probe(call):
         return _by_rule(call)
     usage = _measure(call) if _is_within(call, room) else None
-    return usage or _extrapolated(call, room) or _by_rule(call)
+    # A call that failed may have run out of memory.
+    return usage or _extrapolated(call, min(room, call.traffic() / 4)) or _by_rule(call)

@@ -10,7 +10,11 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import sympy
 import torch
 from torch._guards import detect_fake_mode
-from torch.fx.experimental.symbolic_shapes import free_symbols, StrictMinMaxConstraint
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    free_unbacked_symbols,
+    StrictMinMaxConstraint,
+)
 from torch.utils import _pytree as pytree
 
 
@@ -56,10 +60,10 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
     return [v for v in pytree.tree_leaves(value) if isinstance(v, torch.Tensor)]
 
 
-def limited_device(graph: Graph) -> str:
-    """The kind of device that a limit applies to: an accelerator, if one is used."""
-    kinds = (value.device.type for node in graph.nodes for value in tensors_of(node))
-    return next((kind for kind in kinds if kind != "cpu"), "cpu")
+def limited_device(graph: Graph) -> torch.device:
+    """The device that a limit applies to: the first accelerator, if one is used."""
+    devices = (value.device for node in graph.nodes for value in tensors_of(node))
+    return next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
 
 
 class Sizes:
@@ -69,7 +73,7 @@ class Sizes:
         """The symbols that are not ``chosen`` take the sizes of the compiling call."""
         inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
         self.shape_env: Any = getattr(detect_fake_mode(inputs), "shape_env", None)
-        self.device = limited_device(graph)
+        self.device = limited_device(graph).type
         # The sizes in the call that is being compiled.
         hints = getattr(self.shape_env, "backed_var_to_val", None)
         self.hints = (
@@ -87,8 +91,10 @@ class Sizes:
                     if hint := self._hint(symbol):
                         self.values[symbol] = (chosen or {}).get(symbol, hint)
         for node in graph.nodes:
-            for symbol in node.meta.get("unbacked_bindings") or ():
-                self._data_dependent[symbol] = self._bound(symbol, node)
+            # The value, not the binding, has the name that the other nodes use.
+            if node.meta.get("unbacked_bindings"):
+                for symbol in free_unbacked_symbols(node.meta["val"]):
+                    self._data_dependent.setdefault(symbol, self._bound(symbol, node))
 
     @functools.cached_property
     def marked(self) -> set[sympy.Symbol]:

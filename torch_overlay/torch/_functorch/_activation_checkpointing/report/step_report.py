@@ -45,13 +45,15 @@ def _describe(
     timeline = controller.timelines[-1]
     graphs: list[Any] = list(sharing.chosen)
     return {
-        "device": controller.device,
+        "device": str(controller.device),
         "limit_bytes": controller.limit,
         "reserve": controller.reserve,
         "steps": controller.steps,
         "measured_peak_bytes": timeline.peak,
         "plan": _totals(plans, sharing, fastest),
-        "breakdown": plans.breakdown(sharing, take_census(controller.device))._asdict(),
+        "breakdown": plans.breakdown(
+            sharing, take_census(controller.device.type)
+        )._asdict(),
         "graphs": [
             {
                 "graph": graph.name,

@@ -13,7 +13,9 @@ from torch.fx.node import map_arg
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.functions import FloorDiv, Max
 
-from ..graphs.nodes import base_of
+from ..graphs.joint import NEVER_SAVED
+from ..graphs.nodes import base_of, view_source
+from ..graphs.sizes import tensors_of
 
 
 if TYPE_CHECKING:
@@ -168,6 +170,24 @@ class Builder:
         ]
         force = torch.ops.prims.inductor_force_stride_order.default
         return self.call(like, force, tensor, list(map(self.size, strides)))
+
+    def refresh_views(self) -> None:
+        """Give each view its base's fake storage, now that some bases are new.
+
+        AOTAutograd reads from those which saved tensors the backward may overwrite.
+        """
+        for node in self.graph.nodes:
+            if NEVER_SAVED in node.meta or (source := view_source(node)) is None:
+                continue
+            storages = {
+                v.untyped_storage()._cdata
+                for n in (node, source)
+                for v in tensors_of(n)
+            }
+            if len(storages) > 1:
+                args, kwargs = map_arg((node.args, node.kwargs), _value)
+                with self._mode, torch.no_grad():
+                    node.meta["val"] = node.target(*args, **kwargs)
 
     def assign(self, to_forward: bool) -> None:
         """Say which pass the nodes belong to that were made since the last call."""

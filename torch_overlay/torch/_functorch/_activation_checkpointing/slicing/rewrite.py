@@ -32,7 +32,8 @@ aten = torch.ops.aten
 
 def shortest_slice(span: Span) -> int:
     """A row beside those that shifts trim; two if a size of 1 would need a guard."""
-    axes = [a for loop in span.loops for r in loop.rules.values() for a in r.results]
+    rules = [rule for loop in span.loops for rule in loop.rules.values()]
+    axes = [axis for rule in rules for axis in (*rule.operands, *rule.results) if axis]
     rows = 1 if isinstance(span.length, int) else 2
     return rows + max(abs(axis.front) + abs(axis.back) for axis in axes)
 

@@ -83,13 +83,32 @@ class Span:
     whole: int
 
 
-def _keeps_its_place(node: Node) -> bool:
+def keeps_its_place(node: Node) -> bool:
     target = node.target
     if not isinstance(target, torch._ops.OpOverload):
         return isinstance(target, torch._ops.HigherOrderOperator)
     is_random = torch.Tag.nondeterministic_seeded in target.tags
     is_foreign = target.namespace not in ("aten", "prims")
     return is_random or is_foreign or target._schema.is_mutable or is_collective(target)
+
+
+def _underflows(dtype: torch.dtype) -> bool:
+    """Whether a gradient needs its loss scale to fit that dtype."""
+    return dtype == torch.float16 or (dtype.is_floating_point and dtype.itemsize == 1)
+
+
+def _depends_on_layout(node: Node) -> bool:
+    """Whether a dense copy could not stand in for ``node``."""
+    strides = zip(node.meta["val"].stride(), shape_of(node.meta["val"]))
+    if any(type(step) is int and step == 0 and size != 1 for step, size in strides):
+        return True
+    views = [node]
+    while views:
+        for user in views.pop().users:
+            if "as_strided" in str(user.target):
+                return True
+            views += [user] * (view_source(user) is not None)
+    return False
 
 
 class SpanFinder:
@@ -120,7 +139,9 @@ class SpanFinder:
             tensors = [*operands(op), *results(op).values()] if rule else []
             sizes = {size for node in tensors for size in shape_of(node.meta["val"])}
             is_known = all(map(self._build.can_express, sizes))
-            self._rules[op, slot, axis] = rule if is_known else None
+            # Only an op's sole result can be added up.
+            sums = [i for i in results(op) if i and rule and rule.results[i].dim == SUM]
+            self._rules[op, slot, axis] = rule if is_known and not sums else None
         return self._rules[op, slot, axis]
 
     def _flood(self, seed: Node, axis: Axis, least: float) -> dict[Node, Rule]:
@@ -166,7 +187,7 @@ class SpanFinder:
             if node in earlier and node is not stop:
                 earlier.update(node.all_input_nodes)
         # What follows from the loop will move behind it, past the rest of the window.
-        fixed = [node in later for node in window if _keeps_its_place(node)]
+        fixed = [node in later for node in window if keeps_its_place(node)]
         if fixed != sorted(fixed):
             return None
         closed: dict[Node, Rule] = {}
@@ -210,10 +231,12 @@ class SpanFinder:
                     if operand is not factor and operand not in self._build.forward:
                         stack += [operand] * (operand not in moved)
                         moved.add(operand)
-            dtypes = {n.meta["val"].dtype for n in moved if is_tensor(n)}
-            # Without its loss scale, a float16 gradient would underflow.
-            if torch.float16 not in dtypes and not any(
-                _keeps_its_place(n) or must_recompute(n) or n in self._taken
+            values = [n.meta["val"] for n in (*moved, factor) if is_tensor(n)]
+            dtypes = {value.dtype for value in values}
+            if len({value.device for value in values}) > 1:
+                continue
+            if not any(map(_underflows, dtypes)) and not any(
+                keeps_its_place(n) or must_recompute(n) or n in self._taken
                 for n in (*moved, factor)
             ):
                 return Loop(closed, True, OrderedSet(closed), factor, between)
@@ -271,24 +294,24 @@ class SpanFinder:
         for loop in loops:
             for op, rule in loop.rules.items():
                 for node, axis in zip(operands(op), rule.operands):
+                    if axis is None and producer(node) in loop.rules:
+                        return None
                     if axis is not None and producer(node) not in loop.rules:
                         edges[base_of(node)] = size_of(base_of(node))
                 for index, node in results(op).items() if op in loop.replaced else ():
-                    if any(
-                        u.target is torch.ops.aten.as_strided.default
-                        for u in node.users
-                    ):
-                        return None
                     if rule.results[index].dim == SUM:
                         sums += size_of(node)
                     elif not inside.issuperset(node.users):
+                        if _depends_on_layout(node):
+                            return None
                         edges[node] = size_of(node)
                     elif view_source(node) is None:
                         spared.append(size_of(node))
         large = [s for n, s in edges.items() if self._numel.get(n, 0) >= least]
         small = [s for n, s in edges.items() if 0 < self._numel.get(n, 0) < least]
         largest = max(spared, default=0)
-        if not largest or sum(spared) <= sum(large):
+        # A large tensor may enter and one may leave, if more than that is spared.
+        if not largest or sum(large) > 2 * largest or sum(spared) <= sum(large):
             return None
         return Span(length, loops, largest, max(small, default=0), sums + sum(large))
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import math
+from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING
 
 from ..graphs.names import module_name, op_name
@@ -10,10 +13,12 @@ from ..graphs.nodes import is_tensor
 from .builder import Builder
 from .normalize import normalize
 from .rewrite import shortest_slice, slice_bounds, unroll
-from .spans import MOST_SLICES, SpanFinder
+from .spans import keeps_its_place, MOST_SLICES, SpanFinder
 
 
 if TYPE_CHECKING:
+    from torch.fx import Graph
+
     from ..graphs.joint import JointGraph
     from ..graphs.sizes import Sizes
     from .spans import Span
@@ -21,6 +26,23 @@ if TYPE_CHECKING:
 
 # Each variant's slices are this many times smaller than those of the one before.
 _STEP = 4
+
+
+def _sort(graph: Graph) -> None:
+    """Move each node behind its inputs, and keep random draws and effects in order."""
+    nodes = list(graph.nodes)
+    place = {node: index for index, node in enumerate(nodes)}
+    order = TopologicalSorter({node: node.all_input_nodes for node in nodes[:-1]})
+    for before, after in itertools.pairwise(filter(keeps_its_place, nodes)):
+        order.add(after, before)
+    order.prepare()
+    ready: list[int] = []
+    while order.is_active():
+        for node in order.get_ready():
+            heapq.heappush(ready, place[node])
+        node = nodes[heapq.heappop(ready)]
+        nodes[-1].prepend(node)
+        order.done(node)
 
 
 class Variants:
@@ -64,8 +86,6 @@ class Variants:
         }
 
     def build(self, counts: tuple[int, ...]) -> JointGraph:
-        from torch._inductor.pattern_matcher import stable_topological_sort
-
         joint = self._joint.copy()
         build, nodes = Builder(joint), {node.name: node for node in joint.graph.nodes}
         sliced = [
@@ -79,6 +99,7 @@ class Variants:
             # The backward first, since it stops reading the forward's large tensors.
             for loop in reversed(span.loops):
                 unroll(build, self._sizes, loop.renamed(nodes), bounds)
-        stable_topological_sort(joint.graph)
+        _sort(joint.graph)
+        build.refresh_views()
         joint.reclassify(build.forward)
         return joint

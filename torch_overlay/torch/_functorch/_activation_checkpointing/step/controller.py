@@ -10,10 +10,12 @@ import torch
 
 from ..call_checks import warn_once
 from ..peak_limit import format_peak_limit
+from .boundary import in_backward, StepBoundary
 from .census import take_census
 from .meters import meter_for
 from .planning import serving, StepLimitError, StepPlans
-from .timeline import Recorder
+from .sharing import Moment
+from .timeline import Recorder, Sample, waiting_graphs
 
 
 if TYPE_CHECKING:
@@ -26,8 +28,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A step of this many forwards and backwards is taken for one that never ends.
-_MOST_ROUNDS = 1024
+# A step of this many rounds of so many marks is taken for one that never ends.
+_MOST_ROUNDS, _MARKS_PER_ROUND = 256, 256
 # If every step compiles something, plan after this many all the same.
 _MOST_WATCHED_STEPS = 8
 # Larger batches run lean until the run is this many times as old as at the last plan,
@@ -40,34 +42,30 @@ class Controller:
 
     def __init__(
         self,
-        device: str,
+        device: torch.device,
         limit: int | None,
         reserve: float,
         report: Callable[[Controller, StepPlans, Sharing], None],
     ) -> None:
         """With no ``limit``, it only watches, for the ``report``."""
-        self.device, self.limit, self._report = device, limit, report
-        self.reserve = reserve
+        self.device, self.limit, self.reserve = device, limit, reserve
         self.target = int((limit or 0) * (1 - reserve))
-        self.meter = meter_for(device)
+        self.meter, self._report = meter_for(device), report
         self.graphs: dict[str, StepGraph] = {}
         self.timelines: list[Timeline] = []
         self.sharing: Sharing | None = None
         self.steps = 0
+        self._boundary = StepBoundary()
         self._recorder: Recorder | None = None
-        self._rounds = 0
-        # The calls that await their backward, each with the optimizers that stepped
-        # since.
-        self._waiting: dict[Call, set[int]] = {}
-        # Whether the next step is to be watched, and why.
+        # Whether the time between two steps is being measured.
+        self._in_gap = False
+        # Whether the next step is to be watched, and whether to check new plans.
         self._is_due, self._is_checking = True, False
-        self._step_has_ended, self._at_start, self._looked_for_growth = (
-            False,
-            True,
-            True,
-        )
-        self._has_compiled = False  # in this step
-        self._planned_at = self._watched = self._resident = 0
+        self._has_begun = self._has_compiled = False  # this step
+        self._planned_at = self._watched = self._rounds = self._resident = 0
+        self._unforeseen: set[Moment] = set()
+        # A guard cannot raise, so a refusal waits here for the call.
+        self._refused: StepLimitError | None = None
 
     def compiled(self, compile: Compile) -> None:
         compile.graph.compiles.append(compile)
@@ -75,42 +73,60 @@ class Controller:
         self._has_compiled = True
 
     def mark(self, event: Event, call: Call | None = None, tensors: Any = ()) -> None:
-        if event in ("done", "dropped"):
-            self._waiting.pop(call, None)  # type: ignore[arg-type]
-        elif event == "returned" and call is not None and call.holds:
-            self._waiting[call] = set()
+        self._boundary.note(event, call)
         if self._recorder is not None:
             self._recorder.timeline.has_compile |= self._has_compiled
             self._recorder.mark(event, call, tensors)
 
+    def begin_step(self) -> None:
+        """The last chance to change plans: before a guard answers, or a compile."""
+        if self._has_begun and not self._boundary.has_ended():
+            return
+        try:
+            self._end_step_if_due()
+            self._has_begun = True
+            self._end_gap()
+            self._look_for_growth()
+        except StepLimitError as error:
+            self._refused = error
+
     def before_forward(self, call: Call, args: Any) -> None:
-        if not _in_backward():
-            self._end_step_if_idle()
-            graph = call.compile.graph
-            is_outgrown = graph.shared_sizes is not None and self._is_larger(call)
-            self._is_due |= is_outgrown and self.steps >= _PATIENCE * self._planned_at
-            if self._at_start and self._is_due:
-                self._start_watching(args)
-            elif self._recorder is not None and not self._waiting:
+        graph = call.compile.graph
+        graph.can_mix &= call.holds
+        if not in_backward():
+            self.begin_step()
+            if (error := self._refused) is not None:
+                self._refused = None
+                raise error
+            if self._recorder is not None:
                 self._next_round(args)
-            self._at_start = False
-        if self._recorder is not None and self._is_larger(call):
-            call.compile.graph.grow_to(call.sizes)
+            elif (self._is_due and self._boundary.at_start) or self._is_unforeseen(
+                call
+            ):
+                self._start_watching(args)
+        if self._recorder is not None and graph.is_outgrown_by(call.sizes):
+            graph.grow_to(call.sizes)
         self.mark("forward", call)
 
-    def _is_larger(self, call: Call) -> bool:
+    def _is_unforeseen(self, call: Call) -> bool:
+        """Whether the plans know nothing of this call's size, or of those beside it."""
         graph = call.compile.graph
-        if not call.sizes:
+        if self.sharing is None or self.limit is None:
             return False
-        return not graph.largest or graph.load(call.sizes) > graph.load(graph.largest)
+        moment = Moment(waiting_graphs(self._boundary.holding()), graph)
+        if moment in self.sharing.moments or moment in self._unforeseen:
+            return graph.is_outgrown_by(call.sizes)
+        self._unforeseen.add(moment)
+        return True
 
     def _start_watching(self, args: Any) -> None:
         if self.meter.start(args):
-            trainable = take_census(self.device).trainable
-            self._recorder, self._rounds = (
-                Recorder(self.meter, self.device, trainable),
-                0,
-            )
+            trainable = take_census(self.device.type).trainable
+            holding = self._boundary.holding()
+            self._recorder = Recorder(self.meter, self.device.type, trainable, holding)
+            if not self._boundary.at_start:
+                self._recorder.timeline.resident = self._resident
+            self._rounds = 0
         elif self.sharing is None and self.limit is not None:
             warn_once(
                 "step_memory_limit cannot measure a CPU step while a profiler runs. "
@@ -118,11 +134,11 @@ class Controller:
             )
 
     def _next_round(self, args: Any) -> None:
-        """Empty the meter between micro-batches, so that its events do not pile up."""
-        self._rounds += 1
-        if self._rounds % 16:
-            return
+        """Empty the meter now and then, so that its events do not pile up."""
         recorder: Any = self._recorder
+        if recorder.pending() < _MARKS_PER_ROUND:
+            return
+        self._rounds += 1
         goes_on = recorder.finish_round() and self._rounds < _MOST_ROUNDS
         if not (goes_on and self.meter.start(args)):
             self._recorder = None
@@ -138,31 +154,45 @@ class Controller:
             )
 
     def end_step(self, optimizer: object) -> None:
-        for call, stepped in list(self._waiting.items()):
-            if id(optimizer) in stepped:  # its backward is not coming
-                self.mark("dropped", call)
-            stepped.add(id(optimizer))
-        self._step_has_ended = not self._at_start
-        self._end_step_if_idle()
+        for call in self._boundary.optimizer_stepped(optimizer):
+            self.mark("dropped", call)
+        self._end_step_if_due()
 
-    def _end_step_if_idle(self) -> None:
-        """A step goes on while a call awaits its backward, as a GAN's generator's."""
-        if not self._step_has_ended or self._waiting or _in_backward():
+    def _end_step_if_due(self) -> None:
+        if not self._boundary.has_ended():
             return
+        self._boundary.reset()
         self.steps += 1
-        self._has_compiled = False
-        self._step_has_ended, self._at_start, self._looked_for_growth = (
-            False,
-            True,
-            False,
-        )
+        self._has_begun = self._has_compiled = False
         if timeline := self.stop_watching():
             self._after_watching(timeline)
+            # A second optimizer, or an evaluation, may still come before the next step.
+            if self._is_due or self.device.type != "cpu":
+                self._in_gap = self.meter.start(())
         elif self.limit is not None and (peak := self.meter.new_peak()) > self.limit:
             self._say_passed(peak)
             self._is_due = True
+        elif self.sharing is not None and self.steps >= _PATIENCE * self._planned_at:
+            self._is_due |= any(g.is_ahead_of_its_share() for g in self.graphs.values())
+
+    def _end_gap(self) -> None:
+        if not self._in_gap:
+            return
+        self._in_gap = False
+        self.meter.mark(0)
+        if readings := self.meter.stop():
+            peak = readings[0].peak
+            self.timelines[-1].add(Moment(), Sample(peak, 0, 0, None))
+            self.timelines[-1].peak = max(self.timelines[-1].peak, peak)
+            if self.limit is not None and peak > self.limit:
+                self._say_passed(peak)
+                if self.sharing is not None:
+                    self._plan()
 
     def stop_watching(self) -> Timeline | None:
+        if self._in_gap:
+            self._in_gap = False
+            self.meter.stop()
         recorder, self._recorder = self._recorder, None
         if recorder is None or not recorder.finish_round():
             return None
@@ -179,12 +209,18 @@ class Controller:
         is_over = self.limit is not None and timeline.peak > self.limit
         if is_over:
             self._say_passed(timeline.peak)
-        is_new = any(g.shared_sizes != g.largest for g in timeline.calls)
-        if self._is_checking and not is_new and not is_over:
+        known = self.sharing.moments if self.sharing else {}
+        is_foreseen = not is_over and known.keys() >= timeline.samples.keys()
+        is_outgrown = any(graph.is_ahead_of_its_share() for graph in timeline.calls)
+        if is_foreseen and self._is_checking and not is_outgrown:
             self._settle(StepPlans(self.timelines, self._resident))
+        elif is_foreseen and is_outgrown and self.steps < _PATIENCE * self._planned_at:
+            self._is_due = False
         elif self._watched >= _MOST_WATCHED_STEPS or not timeline.has_compile:
             # That is never the first step, which lacks the optimizer's state.
             self._plan()
+        else:
+            self._is_due = True
 
     def _plan(self) -> None:
         plans = StepPlans(self.timelines, self._resident)
@@ -201,8 +237,14 @@ class Controller:
                 not now.has_share or graph.shared_sizes == graph.largest
             )
             graph.shared_sizes = graph.largest
-            for compile in () if stays else graph.compiles:
-                compile.is_stale = self._is_checking = True
+            if not stays:
+                self._is_checking = True
+                graph.shared_calls = choice.mix and choice.mix.calls
+                # These compiles are not the user's, so they get an allowance of their
+                # own.
+                torch._dynamo.config.accumulated_recompile_limit += len(graph.compiles)
+                for compile in graph.compiles:
+                    compile.is_stale = compile.has_share or choice.mix is None
         self.sharing, self._is_due = sharing, True
         if not self._is_checking:
             self._settle(plans)
@@ -214,7 +256,7 @@ class Controller:
         )
         needed = math.ceil(max(lowest.peak(), lean) / (1 - self.reserve))
         self._report(self, plans, lowest)
-        breakdown = plans.breakdown(lowest, take_census(self.device))
+        breakdown = plans.breakdown(lowest, take_census(self.device.type))
         details = (
             f"\nWith the least activations, its fullest moment holds:\n{breakdown}\n"
             f"step_memory_reserve keeps another {self.reserve:.0%} free."
@@ -241,23 +283,12 @@ class Controller:
                 100 * plans.share_redone(sharing),
             )
 
-    def look_for_growth(self) -> None:
-        """Before a step's first call: plan again if more is held than planned."""
-        if self._looked_for_growth:
-            return
-        self._looked_for_growth = True
+    def _look_for_growth(self) -> None:
+        """Plan again if more is held at the start of a step than was planned for."""
         if self.limit is None or self.sharing is None:
             return
         # Half of the reserve absorbs small changes, which would each cost a compile.
         room = (self.limit + self.target) // 2 - self.sharing.peak()
         if level := self.meter.grown_past(self._resident + max(room, 0)):
             self._resident = level
-            try:
-                self._plan()
-            except StepLimitError as error:  # a guard cannot raise
-                log.warning("%s", error)
-                self._is_due = True
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+            self._plan()

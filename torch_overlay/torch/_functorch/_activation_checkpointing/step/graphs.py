@@ -40,11 +40,37 @@ class StepGraph:
     # The sizes that its share of the limit is for; None until it has one.
     shared_sizes: SizeValues | None = None
     compiles: list[Compile] = field(default_factory=list)
+    # How many of its calls await their backward, and how many of those take the share.
+    waiting: int = 0
+    shared_calls: int | None = None
+    # False if a guard could not tell its calls apart: under a checkpoint, or under DDP.
+    can_mix: bool = True
+    _loads: dict[tuple[int, ...], float] = field(default_factory=dict)
+
+    def lean_compile(self) -> Compile | None:
+        """One that can take some of the calls, beside a compile with a share."""
+        lean = [c for c in self.compiles if not c.has_share]
+        return lean[-1] if lean and self.can_mix and not self.growth else None
+
+    def takes_share_now(self) -> bool:
+        return self.shared_calls is None or self.waiting < self.shared_calls
 
     def load(self, sizes: SizeValues) -> float:
         """A number that is proportional to its activations at these sizes."""
-        terms = (size * float(e.xreplace(sizes)) for e, size in self.growth.items())
-        return sum(terms) or 1
+        key = tuple((sizes := {**self.sizes, **sizes}).values())
+        if key not in self._loads:
+            terms = (size * float(e.xreplace(sizes)) for e, size in self.growth.items())
+            self._loads[key] = sum(terms) or 1
+        return self._loads[key]
+
+    def is_outgrown_by(self, sizes: SizeValues) -> bool:
+        if not sizes:
+            return False
+        return not self.largest or self.load(sizes) > self.load(self.largest)
+
+    def is_ahead_of_its_share(self) -> bool:
+        """Whether larger calls were seen than its share is for. They run lean."""
+        return self.shared_sizes not in (None, self.largest)
 
     def grow_to(self, sizes: SizeValues) -> None:
         """A size that varies will soon be a little larger still, so plan for that."""
@@ -85,6 +111,7 @@ class Compile:
 
     @property
     def is_current(self) -> bool:
-        # This is the last chance to change a plan before the step uses it.
         self.on_guard()
+        if self.graph.shared_calls is not None and not self.is_stale:
+            return self.has_share == self.graph.takes_share_now()
         return not self.is_stale

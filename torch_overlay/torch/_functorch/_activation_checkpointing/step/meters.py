@@ -42,13 +42,13 @@ class Meter(Protocol):
 class AcceleratorMeter:
     """Reads the allocator's statistics, and resets their peak only while it records."""
 
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
+    def __init__(self, backend: Any, index: int | None = None) -> None:
+        self._backend, self._index = backend, index
         self._readings: dict[int, Reading] = {}
         self._known_peak = 0
 
     def level(self, tensors: Any = ()) -> int:
-        return self._backend.memory_allocated()
+        return self._backend.memory_allocated(self._index)
 
     def grown_past(self, size: int) -> int | None:
         return level if (level := self.level()) > size else None
@@ -56,20 +56,20 @@ class AcceleratorMeter:
     def new_peak(self) -> int:
         before, self._known_peak = (
             self._known_peak,
-            self._backend.max_memory_allocated(),
+            self._backend.max_memory_allocated(self._index),
         )
         return self._known_peak if self._known_peak != before else 0
 
     def start(self, tensors: Any) -> bool:
         self._readings = {}
-        self._backend.reset_peak_memory_stats()
+        self._backend.reset_peak_memory_stats(self._index)
         return True
 
     def mark(self, index: int) -> None:
         self._readings[index] = Reading(
-            self.level(), self._backend.max_memory_allocated()
+            self.level(), self._backend.max_memory_allocated(self._index)
         )
-        self._backend.reset_peak_memory_stats()
+        self._backend.reset_peak_memory_stats(self._index)
 
     def stop(self) -> dict[int, Reading]:
         return self._readings
@@ -153,9 +153,13 @@ class CpuMeter:
         return readings
 
 
-def meter_for(device: str) -> Meter:
-    return (
-        CpuMeter()
-        if device == "cpu"
-        else AcceleratorMeter(torch.get_device_module(device))
-    )
+def meter_for(device: torch.device) -> Meter:
+    if device.type == "cpu":
+        return CpuMeter()
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "max_memory_allocated"):
+        raise RuntimeError(
+            f"step_memory_limit needs memory statistics, and torch.{device.type} "
+            "has none. Set activation_memory_peak_limit instead."
+        )
+    return AcceleratorMeter(backend, device.index)

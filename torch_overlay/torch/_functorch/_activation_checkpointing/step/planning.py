@@ -114,13 +114,18 @@ class StepPlans:
         return sharing
 
     def time(self, sharing: Sharing) -> float:
-        return sum(self.calls[g] * choice.time for g, choice in sharing.chosen.items())
+        return sum(
+            self.calls[g] * choice.mean("time") for g, choice in sharing.chosen.items()
+        )
 
     def under(self, limit: int) -> Sharing:
         """The fastest plans that were found to fit; else the lowest."""
         running, sharing = self.as_running(limit), self.lowest()
         sharing.limit = limit
         sharing.spend(self.options, self.calls)
+        for graph, choices in self.options.items():
+            if lean := graph.lean_compile():
+                sharing.mix(graph, choices, lean.choice)
         is_no_slower = self.time(running) * (1 - _LEAST_GAIN) <= self.time(sharing)
         fits = running.peak() <= max(limit, sharing.peak())
         return running if fits and is_no_slower else sharing
@@ -131,7 +136,7 @@ class StepPlans:
         graph: Any
         for graph, choice in sharing.chosen.items():
             ratio = graph.load(graph.largest) / graph.load(graph.sizes)
-            redone += self.calls[graph] * choice.flops_redone
+            redone += self.calls[graph] * choice.mean("flops_redone")
             total += self.calls[graph] * graph.forward_flops * ratio
         return redone / (total or 1)
 

@@ -17,6 +17,17 @@ if TYPE_CHECKING:
     from ..memory_model.simulator import Footprint
 
 
+class Mix(NamedTuple):
+    """Only the first ``calls`` of those ``live`` take a plan. The rest stay lean.
+
+    One plan for all of a model's blocks moves the peak in steps of as many tensors.
+    """
+
+    calls: int
+    live: int
+    lean: Choice
+
+
 class Choice(NamedTuple):
     """One plan for one graph."""
 
@@ -25,6 +36,16 @@ class Choice(NamedTuple):
     flops_redone: float
     # Whether the footprint is the backend's own, and not the model's estimate of it.
     is_exact: bool = True
+    mix: Mix | None = None
+
+    def mean(self, field: str) -> float:
+        """The time or the FLOPs of an average call."""
+        if self.mix is None:
+            return getattr(self, field)
+        share = self.mix.calls / self.mix.live
+        return share * getattr(self, field) + (1 - share) * getattr(
+            self.mix.lean, field
+        )
 
 
 class Moment(NamedTuple):
@@ -36,8 +57,12 @@ class Moment(NamedTuple):
     running: Hashable = None
     in_backward: bool = False
 
-    def bytes_of(self, graph: Hashable, footprint: Footprint) -> int:
-        size = dict(self.waiting).get(graph, 0) * footprint.held
+    def bytes_of(self, graph: Hashable, footprint: Footprint, mix: Mix | None) -> int:
+        waiting = dict(self.waiting).get(graph, 0)
+        size = waiting * footprint.held
+        if mix is not None and waiting >= mix.calls:
+            held, footprint = mix.calls * footprint.held, mix.lean.footprint
+            size = held + (waiting - mix.calls) * footprint.held
         if graph == self.running:
             size += footprint.backward if self.in_backward else footprint.forward
         return size
@@ -80,7 +105,7 @@ class Sharing:
     ) -> int:
         unsure = role.running is not None and not choice.is_exact
         error = self.moments[moment].model_error if unsure else 0
-        return role.bytes_of(graph, choice.footprint) + error
+        return role.bytes_of(graph, choice.footprint, choice.mix) + error
 
     def _count(self, graph: Hashable, choice: Choice, sign: int) -> None:
         for role, moments in self._roles[graph].items():
@@ -104,7 +129,9 @@ class Sharing:
             (r.waiting[0][1] for r in self._roles[graph] if r.running), default=0
         )
 
-    def excess(self, graph: Hashable, exact: bool) -> Callable[[Footprint], int]:
+    def excess(
+        self, graph: Hashable, exact: bool, mix: Mix | None = None
+    ) -> Callable[[Footprint], int]:
         """By how much a footprint of ``graph`` passes the limit, if the others stay."""
         now, unsure = self.chosen[graph], not exact
         others = {
@@ -119,15 +146,17 @@ class Sharing:
 
         def excess(footprint: Footprint) -> int:
             used = (
-                size + role.bytes_of(graph, footprint) for role, size in others.items()
+                size + role.bytes_of(graph, footprint, mix)
+                for role, size in others.items()
             )
             return max(used, default=0) - self.limit
 
         return excess
 
     def _excesses(self, graph: Hashable, choices: list[Choice]) -> list[int]:
-        functions = [self.excess(graph, exact) for exact in (False, True)]
-        return [functions[choice.is_exact](choice.footprint) for choice in choices]
+        kinds = {(choice.is_exact, choice.mix) for choice in choices}
+        functions = {kind: self.excess(graph, *kind) for kind in kinds}
+        return [functions[c.is_exact, c.mix](c.footprint) for c in choices]
 
     def lower(self, options: dict[Hashable, list[Choice]]) -> None:
         """Give each graph in turn the plan that makes its own fullest moment lowest."""
@@ -144,9 +173,9 @@ class Sharing:
         now = self.chosen[graph]
         before, *after = self._excesses(graph, [now, *choices])
         rates = (
-            ((now.time - choice.time) / max(excess - before, 1), index)
+            ((now.mean("time") - choice.mean("time")) / max(excess - before, 1), index)
             for index, (choice, excess) in enumerate(zip(choices, after))
-            if excess <= 0 and choice.time < now.time
+            if excess <= 0 and choice.mean("time") < now.mean("time")
         )
         return max(rates, default=(0.0, -1))
 
@@ -166,3 +195,15 @@ class Sharing:
             if not queue or -rate * calls[graph] <= queue[0][0]:
                 self.choose(graph, options[graph][index])
             heapq.heappush(queue, (-rate * calls[graph], number))
+
+    def mix(self, graph: Hashable, choices: list[Choice], lean: Choice) -> None:
+        """Give some calls a plan that is too large for all of them, if that pays."""
+        live = self.other_calls(graph) + 1
+        mixes = [Mix(calls, live, lean) for calls in range(1, live)]
+        mixed = [c._replace(mix=mix) for mix in mixes for c in choices if c.mix is None]
+        fitting = [
+            c for c, over in zip(mixed, self._excesses(graph, mixed)) if over <= 0
+        ]
+        self.choose(
+            graph, min([self.chosen[graph], *fitting], key=lambda c: c.mean("time"))
+        )

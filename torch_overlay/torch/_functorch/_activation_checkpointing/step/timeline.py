@@ -14,6 +14,8 @@ from .sharing import Moment
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     import torch
 
     from .graphs import Compile, SizeValues, StepGraph
@@ -31,6 +33,11 @@ class Call:
     sizes: SizeValues
     # Whether it holds its saved tensors. A checkpoint of the user's drops them.
     holds: bool = True
+    has_backward: bool = True
+
+
+def waiting_graphs(calls: Iterable[Call]) -> tuple[tuple[StepGraph, int], ...]:
+    return tuple(Counter(call.compile.graph for call in calls).items())
 
 
 class _Mark(NamedTuple):
@@ -76,12 +83,17 @@ class Timeline:
 
 class Recorder:
     def __init__(
-        self, meter: Meter, device: str, trainable: list[torch.Tensor]
+        self,
+        meter: Meter,
+        device: str,
+        trainable: list[torch.Tensor],
+        waiting: list[Call],
     ) -> None:
         self._meter, self._device, self._trainable = meter, device, trainable
         self.timeline = Timeline()
         self._marks: list[_Mark] = []
-        self._waiting: dict[Call, int] = {}  # with the bytes that each holds
+        # The calls that await their backward, with the bytes that each holds.
+        self._waiting = {call: call.compile.choice.footprint.held for call in waiting}
         self._latest: Call | None = None
 
     def mark(self, event: Event, call: Call | None = None, tensors: Any = ()) -> None:
@@ -93,12 +105,14 @@ class Recorder:
             _Mark(event, call, bytes_of(tensors, self._device), gradients)
         )
 
+    def pending(self) -> int:
+        return len(self._marks)
+
     def _sample(
         self, level: int, gradients: int, overrun: int = 0, **running: Any
     ) -> None:
-        counts = Counter(call.compile.graph for call in self._waiting)
         outside = level - sum(self._waiting.values())
-        moment = Moment(tuple(counts.items()), **running)
+        moment = Moment(waiting_graphs(self._waiting), **running)
         self.timeline.add(moment, Sample(outside, gradients, overrun, self._latest))
 
     def _end_pass(self, first: _Mark, start: int, last: _Mark, end: Reading) -> None:
@@ -119,7 +133,7 @@ class Recorder:
             overrun = 0
         running = {"running": call.compile.graph, "in_backward": in_backward}
         self._sample(start, first.gradients, max(overrun, 0), **running)
-        if call.holds and last.event != "done":
+        if call.holds and call.has_backward and last.event != "done":
             self._waiting[call] = held
 
     def finish_round(self) -> bool:
@@ -140,12 +154,11 @@ class Recorder:
             )
             timeline.peak = max(timeline.peak, peak)
             if opened is None:
-                self._latest = mark.call or self._latest
                 self._sample(peak, mark.gradients)
                 if mark.event == "dropped":
                     self._waiting.pop(mark.call, None)
                 if mark.event in ("forward", "backward"):
-                    opened = mark, reading.level
+                    opened, self._latest = (mark, reading.level), mark.call
             elif mark.call is opened[0].call and mark.event in (
                 "returned",
                 "done",
