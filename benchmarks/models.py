@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 Workload = tuple[nn.Module, dict[str, Tensor]]
 
 
+# 32 times the width, as in Llama 3 8B. The logits are then the largest tensor by far.
+VOCABULARY = 4096
 # Left unset, the problem type is filled in by the first call, forcing a recompile.
 _CLASSIFIER = {"num_labels": 10, "problem_type": "single_label_classification"}
 
@@ -39,7 +41,7 @@ def llama(
     mlp: int = 448,
     heads: int = 4,
     kv_heads: int = 4,
-    vocabulary: int = 512,
+    vocabulary: int = VOCABULARY,
     batch: int = 8,
     length: int = 256,
 ) -> Workload:
@@ -62,14 +64,14 @@ def gpt2() -> Workload:
         n_embd=128,
         n_head=4,
         n_positions=128,
-        vocab_size=512,
+        vocab_size=VOCABULARY,
         bos_token_id=0,
         eos_token_id=0,
         use_cache=False,
     )
     model = transformers.GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"  # unset, it logs a warning, which breaks the graph
-    return model, _text(512, 16, 128)
+    return model, _text(VOCABULARY, 16, 128)
 
 
 def t5() -> Workload:
@@ -79,11 +81,11 @@ def t5() -> Workload:
         d_kv=32,
         d_ff=512,
         num_heads=4,
-        vocab_size=512,
+        vocab_size=VOCABULARY,
         decoder_start_token_id=0,
         use_cache=False,
     )
-    return transformers.T5ForConditionalGeneration(config), _text(512, 16, 128)
+    return transformers.T5ForConditionalGeneration(config), _text(VOCABULARY, 16, 128)
 
 
 def vit() -> Workload:

@@ -18,7 +18,8 @@ torch_knapsack.activate()
 import torch  # noqa: E402
 from torch._functorch import config, partitioners  # noqa: E402
 from torch._functorch._activation_checkpointing.backends.costs import op_flops  # noqa: E402
-from torch._functorch._activation_checkpointing.search.frontier import PeakSearch  # noqa: E402
+from torch._functorch._activation_checkpointing.graphs.sizes import Sizes  # noqa: E402
+from torch._functorch._activation_checkpointing.peak_planner import PeakPlanner  # noqa: E402
 from torch.utils.checkpoint import create_selective_checkpoint_contexts  # noqa: E402
 
 from torch_knapsack.measure import peak_bytes  # noqa: E402
@@ -49,6 +50,7 @@ class Bench:
         self.batch = {key: value.to(device) for key, value in batch.items()}
         self.backend, self.device = backend, device
         self.reference: torch.Tensor | None = None
+        self.flops: list[int] = []
 
     def measure(
         self, blocks: dict[str, Any] | None = None, eager: bool = False, **settings: Any
@@ -64,23 +66,21 @@ class Bench:
             disable=eager,
         )
         result: Result = {}
-        flops: list[dict[str, int]] = []
-        extract, best_under = (
-            partitioners._extract_fwd_bwd_modules,
-            PeakSearch.best_under,
-        )
+        flops: list[int] = []
+        extract, as_plan = partitioners._extract_fwd_bwd_modules, PeakPlanner.as_plan
 
         # Counted here, since a later pass hides checkpointed attention in a wrapper.
         def count_flops(*args: Any, **kwargs: Any) -> Any:
             modules = extract(*args, **kwargs)
-            for module in modules:
-                flops.append({node.name: op_flops(node) for node in module.graph.nodes})
+            for graph in (module.graph for module in modules):
+                sizes = Sizes(graph)
+                flops.append(sum(op_flops(node, sizes) for node in graph.nodes))
             return modules
 
-        def note_limit(search: PeakSearch, limit: int) -> Any:
-            if plan := best_under(search, limit):
-                result.update(limit=limit, estimate=plan.peak)
-            return plan
+        def note_estimate(planner: PeakPlanner, option: Any, *args: Any) -> Any:
+            result["estimate"] = planner.space.measure(option).peak()
+            result["limit"] = planner.joint.settings.peak_limit or result["estimate"]
+            return as_plan(planner, option, *args)
 
         def step() -> None:
             model.zero_grad()
@@ -95,14 +95,14 @@ class Bench:
                 skip_fwd_side_effects_in_bwd_under_checkpoint=True
             ),
             mock.patch.object(partitioners, "_extract_fwd_bwd_modules", count_flops),
-            mock.patch.object(PeakSearch, "best_under", note_limit),
+            mock.patch.object(PeakPlanner, "as_plan", note_estimate),
         ):
             torch.manual_seed(1)
             step()
         if not eager:
-            forward, backward = flops
-            redone = sum(count for name, count in backward.items() if name in forward)
-            result["redone"] = redone / sum(forward.values())
+            # The first policy is the default plan, which redoes no FLOPs.
+            self.flops = self.flops or flops
+            result["redone"] = (sum(flops) - sum(self.flops)) / self.flops[0]
             grads = torch.cat(
                 [p.grad.flatten() for p in model.parameters() if p.grad is not None]
             )

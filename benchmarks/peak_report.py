@@ -94,7 +94,9 @@ def _draw(axes: Any, results: list[Result]) -> None:
 
 
 def _plot(runs: list[list[Result]], backend: str, file: Path) -> None:
-    figure = Figure(figsize=(10, 6), dpi=100, layout="constrained")
+    figure = Figure(
+        figsize=(10, 0.8 + 2.6 * -(-len(runs) // 3)), dpi=100, layout="constrained"
+    )
     columns = min(len(runs), 3)
     for number, results in enumerate(runs, 1):
         _draw(figure.add_subplot(-(-len(runs) // columns), columns, number), results)

@@ -44,7 +44,7 @@ def measure(layers: int) -> list[str]:
         with mock.patch.multiple(partitioners, **stages):
             timed("stock", joint.copy().plan_at)(BUDGET)
         joint.settings = dataclasses.replace(
-            joint.settings, budget=BUDGET, solver="peak"
+            joint.settings, budget=BUDGET, solver="peak", slicing=False
         )
         timed("peak", peak_planner.PeakPlanner(joint).choose)()
 

@@ -163,8 +163,9 @@ class TestGradientsUnderBudgets(TestCase):
         ]
         settings = [(1.0, "dp"), (0.0, rng.choice(solvers))]
         settings += [(0.0, "peak")] * (backend == "aot_eager")
-        # Under Inductor, stock raises if a second forward writes a buffer by index.
-        forwards = rng.choice([1, 2]) if backend == "aot_eager" else 1
+        # Stock raises on a second forward: under Inductor if it writes a buffer by
+        # index, and beside a replayed random op if the backward updates one.
+        forwards = 2 if backend == "aot_eager" and not noisy else 1
         settings += [(rng.uniform(0, 0.9), s) for s in rng.sample(solvers, trials)]
         # Eager is the reference unless it would draw other random numbers. It runs
         # without checkpoints, since those too would read a buffer after its update.
@@ -199,9 +200,7 @@ class TestGradientsUnderBudgets(TestCase):
             self.skipTest("needs opaque objects as inputs")
         from torch._opaque_base import OpaqueBase
 
-        class Knob(OpaqueBase):
-            factor = 1.5
-
+        Knob = type("Knob", (OpaqueBase,), {"factor": 1.5})
         objects.register_opaque_type(Knob, typ="reference")
 
         @torch.library.custom_op("ac_gradients::scale", mutates_args=())

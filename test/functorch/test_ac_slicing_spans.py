@@ -45,14 +45,10 @@ class TestSpans(TestCase):
 
         self.assertEqual(spans(net), [(100, False)])
 
-    def test_tensors_of_one_size_are_no_span(self):
-        def net(x, w):
-            x = x.flip(0, 1, 2)
-            for _ in range(3):
-                x = (x.sin() @ w[:, :8]).cos().flip(0, 1, 2)
-            return x.sum()
-
-        self.assertEqual(spans(net), [])
+    def test_one_op_between_two_that_have_no_rule(self):
+        self.assertEqual(
+            spans(lambda x, w: (x @ w).flip(1).sin().flip(1).roll(1).sum()), []
+        )
 
     def test_rows_that_depend_on_all_the_others(self):
         def net(x, w):

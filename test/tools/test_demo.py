@@ -10,3 +10,4 @@ def test_demo_runs_the_solver_and_lowers_the_peak(tool, tmp_path):
     peak = {label: float(size) for label, _, size in rows}
     assert saved["our Hirschberg, budget 0.2"] < 0.25 * saved["no budget"]
     assert peak["peak planner, budget 0.2"] < peak["stock dp, budget 0.2"]
+    assert "step_memory_limit: planned a peak" in result.stderr

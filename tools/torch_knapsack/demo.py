@@ -1,6 +1,7 @@
 """``torch-knapsack demo``. Import this only after ``activate()``."""
 
 import copy
+import gc
 import importlib.util
 import os
 import timeit
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn, Tensor
 from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing import knapsack
+from torch._functorch._activation_checkpointing.step.census import take_census
 
 from .measure import peak_bytes
 from .report import size_text
@@ -93,6 +95,43 @@ def train(model: nn.Module, tokens: Tensor, settings: dict[str, Any] | None) -> 
     return Run(losses, torch.cat(gradients), sum(sizes.values()), peak)
 
 
+def whole_step(
+    model: Transformer, tokens: Tensor, limit: int | None
+) -> tuple[int, float]:
+    """The peak of all the process's tensors, and the last loss."""
+    model = copy.deepcopy(model)
+    optimizer, losses = torch.optim.AdamW(model.parameters()), []
+    torch._dynamo.reset()
+    for block in model.blocks:
+        block.compile(backend="aot_eager")
+
+    def step() -> None:
+        loss = model(tokens)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+
+    torch.manual_seed(1)
+    with config.patch(step_memory_limit=limit):
+        for _ in range(STEPS):
+            step()
+        gc.collect()
+        return take_census("cpu").total + peak_bytes(step), losses[-1]
+
+
+def within_a_limit(model: Transformer, tokens: Tensor) -> bool:
+    free, want = whole_step(model, tokens, None)
+    print(
+        f"\nA whole step, with AdamW and blocks compiled one by one, takes "
+        f"{size_text(free)}.\nWith step_memory_limit at {size_text(free // 2)}:",
+        flush=True,
+    )
+    peak, got = whole_step(model, tokens, free // 2)
+    print(f"  measured peak {size_text(peak)}, loss {got:.4f} against {want:.4f}")
+    return peak <= free // 2 and abs(got - want) <= TOLERANCE
+
+
 def race(memory: list[float], runtime: list[float], max_memory: float) -> None:
     print(f"\n{SOLVER} ran on {len(memory)} tensors. On that knapsack:")
     solvers = {"ours": SOLVER, "dp": "dp_knapsack", "greedy": "greedy_knapsack"}
@@ -129,7 +168,6 @@ def main() -> int:
             ("stock dp", "dp", BUDGET),
             ("our Hirschberg", SOLVER, BUDGET),
             ("peak planner", "peak", BUDGET),
-            ("peak planner", "peak", 0.0),
         ):
             settings = {"activation_memory_budget_solver": solver}
             run = train(model, tokens, {**settings, "activation_memory_budget": budget})
@@ -149,7 +187,11 @@ def main() -> int:
     if not all(error <= TOLERANCE for error in errors):
         print(f"\nFAILED: gradients differ from eager's by more than {TOLERANCE}")
         return 1
+    if not within_a_limit(model, tokens):
+        print("\nFAILED: the step passed its limit, or its loss changed")
+        return 1
     print(
-        "\nGradients agree with eager. Next: torch-knapsack explain -- python train.py"
+        "\nGradients agree with eager. "
+        "Next: torch-knapsack run --limit SIZE -- python train.py"
     )
     return 0

@@ -84,8 +84,18 @@ def _updated_by_backward(joint: JointGraph) -> list[Node]:
 def _is_from_backward(node: Node, joint: JointGraph) -> bool:
     """Whether eager runs ``node`` in the backward, even if it needs no gradient."""
     info = joint.node_info
-    is_tagged = node.meta.get("partitioner_tag") == "is_backward"
-    return info.is_required_bw(node) or (is_tagged and not info.is_required_fw(node))
+    if info.is_required_fw(node):
+        return False
+    tag = node.meta.get("partitioner_tag")
+    if tag == "is_backward" or info.is_required_bw(node):
+        return True
+    # The ops that compute an update carry no tag.
+    return tag is None and _feeds_an_update(node)
+
+
+def _feeds_an_update(node: Node) -> bool:
+    untagged = (user for user in node.users if not user.meta.get("partitioner_tag"))
+    return any(map(_written, node.users)) or any(map(_feeds_an_update, untagged))
 
 
 def _reads(user: Node, value: Node) -> bool:
