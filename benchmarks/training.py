@@ -185,8 +185,12 @@ def main() -> None:
     SCRIPTS[run.args.script](run)
     if not distributed or dist.get_rank() == 0:
         peaks, compiles = zip(*steps)
-        result = {"peaks": peaks, "losses": run.losses, "compiles": compiles}
-        result["new_code"] = counters["inductor"]["fxgraph_cache_miss"]
+        result = {
+            "peaks": peaks,
+            "losses": run.losses,
+            "compiles": compiles,
+            "new_code": counters["inductor"]["fxgraph_cache_miss"],
+        }
         print("RESULT", json.dumps(result), flush=True)
     if distributed:
         dist.barrier()

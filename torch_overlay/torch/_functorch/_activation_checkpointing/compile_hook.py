@@ -95,7 +95,8 @@ def with_memory_planning(
     def compile_graph(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        options, settings = bound.arguments, Settings.read()
+        options = bound.arguments
+        settings = Settings.read()
         if settings.plans_for_peak:
             _compile_within(options, "bw_compiler", planned_order)
             _compile_within(options, "fw_compiler", planned_order)

@@ -176,7 +176,7 @@ class StepRequest:
         compile: Any = self.compile
         if config.step_memory_limit not in (None, self._setting):
             compile.is_stale = True  # the next compile starts afresh, for the new limit
-        elif controller is _controller:
+        elif self.controller is _controller:
             controller.begin_step()
 
     def watching(self, compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from ..graphs.sizes import Sizes
 
 
-_PLAIN = (int, float, complex, str, type(None))
-_PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+_PLAIN = (int, float, complex, str, type(None), torch.device, *_ENUMS)
 # In place of an argument that cannot be made up, such as a generator or a subgraph.
 UNKNOWN = object()
 

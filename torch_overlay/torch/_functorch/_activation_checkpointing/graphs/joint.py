@@ -166,10 +166,8 @@ class JointGraph:
         """After a rewrite: ``forward`` and all that it needs make up the forward."""
         self.graph.eliminate_dead_code()
         nodes, info = list(self.graph.nodes), self.node_info
-        required_fw, from_tangents = (
-            OrderedSet(forward) & OrderedSet(nodes),
-            OrderedSet(),
-        )
+        required_fw = OrderedSet(forward) & OrderedSet(nodes)
+        from_tangents: OrderedSet[Node] = OrderedSet()
         for node in reversed(nodes):
             if node in required_fw:
                 required_fw.update(node.all_input_nodes)
@@ -178,7 +176,7 @@ class JointGraph:
             if follows or is_tangent(node) or must_be_in_backward(node):
                 from_tangents.add(node)
         required_bw = from_tangents | OrderedSet(filter(None, self.gradients()))
-        fields = {
+        fields: dict[str, Any] = {
             "_required_fw_nodes": required_fw,
             "required_bw_nodes": required_bw,
             "tangents_closure": from_tangents,

@@ -35,8 +35,15 @@ _OPERATORS = {
 }
 _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 # What a new node takes over from the one that it stands in for.
-_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "original_aten")
-_INHERITED += ("source_fn_stack", "custom", "low_precision_pointwise_barrier")
+_INHERITED = (
+    "nn_module_stack",
+    "fwd_nn_module_stack",
+    "stack_trace",
+    "original_aten",
+    "source_fn_stack",
+    "custom",
+    "low_precision_pointwise_barrier",
+)
 
 
 def _value(node: Node) -> Any:

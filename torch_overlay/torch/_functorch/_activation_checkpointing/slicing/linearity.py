@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _PRODUCTS = (aten.mul, aten.mm, aten.bmm)
+_COPIES = (aten.clone, aten._to_copy, prims.convert_element_type)
 # Linear in their first operand, as is every derivative that ATen has an op for.
-_OF_FIRST = (aten.clone, aten._to_copy, prims.convert_element_type, aten.div, aten.neg)
-_OF_FIRST += (aten.sum, aten.mean, aten.gather)
+_OF_FIRST = (*_COPIES, aten.div, aten.neg, aten.sum, aten.mean, aten.gather)
 # Linear if each of these arguments is linear or zero.
 _OF_ALL = {
     aten.add: ("self", "other"),

@@ -219,7 +219,8 @@ def _run_slices(
     build: Builder, loop: Loop, slices: list[_Slice], leaving: list[Node]
 ) -> dict[Node, Node]:
     """Fill in each slice's values, and return the sums over all of them."""
-    outside, totals = _with_unit_factor(build, loop), {}
+    outside = _with_unit_factor(build, loop)
+    totals: dict[Node, Node] = {}
     for one, (op, rule) in itertools.product(slices, loop.rules.items()):
         args, kwargs = one.arguments(op, rule, outside)
         if rule.results[0].dim == SUM:

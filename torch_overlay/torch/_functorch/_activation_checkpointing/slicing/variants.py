@@ -54,9 +54,9 @@ class Variants:
         self._spans = SpanFinder(Builder(self._joint), sizes).spans()
         # For each variant, coarsest first, the number of slices of each span.
         self.counts: list[tuple[int, ...]] = []
-        size = max((span.largest for span in self._spans), default=0)
+        size: float = max((span.largest for span in self._spans), default=0)
         # Slices below the size of the tensors around them would gain little.
-        floor = max((span.boundary for span in self._spans), default=0)
+        floor: float = max((span.boundary for span in self._spans), default=0)
         floor = max(floor, size / MOST_SLICES / _STEP)
         while size > floor:
             size = max(size / _STEP, floor)

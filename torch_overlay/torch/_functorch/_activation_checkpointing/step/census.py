@@ -93,7 +93,7 @@ def take_census(device: str, tensors: Iterable[Any] = ()) -> Census:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         real = [t for t in objects if storages([t], device)]
         parameters = [t for t in real if isinstance(t, torch.nn.Parameter)]
-        trainable = [p for p in parameters if p.requires_grad]
+        trainable: list[torch.Tensor] = [p for p in parameters if p.requires_grad]
         gradients = [t.grad for t in real if t.is_leaf]
         total = bytes_of([*real, *gradients, *_saved_by_autograd(tensors)], device)
         total += sum(_bucket_bytes(m, device) for m in objects if hasattr(m, "reducer"))
