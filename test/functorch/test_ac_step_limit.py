@@ -189,8 +189,9 @@ class TestStepLimit(TestCase):
         room = MIB + used // 2
         limit = self.limited(room, step_memory_reserve=0)
         training = Training(layout, micro_batches=2).steps(4)
-        # A region is redone whole or not at all, which makes for coarser steps.
-        unused = room * (0.35 if layout is with_regions else 0.15)
+        # A region is redone whole or not at all, and the calls of one block save
+        # the same tensors unless a mix is faster. Both make for coarser steps.
+        unused = room * {with_regions: 0.35, one_by_one: 0.25}.get(layout, 0.15)
         self.assertTrue(limit - unused <= training.peak() <= limit)
         got = training.losses, [p.tolist() for p in training.blocks.parameters()]
         self.assertEqual(got[0], want[0], atol=0, rtol=1e-5)
