@@ -57,9 +57,8 @@ def main() -> int:
         with config.patch(activation_memory_slicing=slicing):
             losses, peak = train(args.model, args.steps)
         runs.append(losses)
-        print(
-            f"Slicing {'on' if slicing else 'off'}: loss {losses[0]:.4f} to {losses[-1]:.4f}, peak {peak / 2**20:.0f} MiB"
-        )
+        summary = f"loss {losses[0]:.4f} to {losses[-1]:.4f}, {peak / 2**20:.0f} MiB"
+        print(f"Slicing {'on' if slicing else 'off'}: {summary}")
     drift = max(abs(a / b - 1) for a, b in zip(*runs))
     print(f"The losses differ by at most {drift:.0e}")
     return int(not drift <= TOLERANCE)
