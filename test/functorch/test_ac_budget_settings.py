@@ -2,7 +2,7 @@
 import math
 
 import torch
-from ac_budget_utils import assert_same_step, mlp, mlp_inputs, train_step
+from ac_budget_utils import assert_same_step, mlp, mlp_inputs, train_step, UNSLICED
 from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing.settings import SOLVERS
 from torch.testing._internal.common_utils import run_tests, TestCase
@@ -36,7 +36,9 @@ class TestBudgetSettings(TestCase):
         net, inputs = mlp(), mlp_inputs(layers=6)
         want = train_step(net, inputs, "aot_eager")
         for name in SOLVERS:
-            got = train_step(net, inputs, "aot_eager", 0.5, name)
+            # Every solver saves the inputs. A sliced plan might save gradients instead.
+            with config.patch(UNSLICED):
+                got = train_step(net, inputs, "aot_eager", 0.5, name)
             assert_same_step(got, want)
             self.assertTrue(0 < got.extra_bytes() < want.extra_bytes(), name)
 
