@@ -1,9 +1,12 @@
 """One rank of test_distributed.py: train under a budget, compare with one process."""
 
 import copy
+import datetime
 import os
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -64,10 +67,23 @@ def check(wrapper, solver, budget):
 
     forward, backward = map(str, graphs)
     assert "all_reduce.default" in forward and "all_reduce.default" not in backward
-    assert "aten.addmm" in backward, "the budget had no effect"
+    # A layer is either redone, or run once for each slice.
+    runs = (forward + backward).count("aten.addmm")
+    assert runs > len(single.layers), "the budget had no effect"
     plans = [None, None]
     dist.all_gather_object(plans, backward)
     assert plans[0] == plans[1]
+
+
+def paced(collective):
+    """gloo can deadlock if collectives follow each other at once during a trace."""
+
+    def run(*args, **kwargs):
+        result = collective(*args, **kwargs)
+        time.sleep(0.1)
+        return result
+
+    return run
 
 
 def check_sync():
@@ -109,6 +125,8 @@ def check_refusal():
         raise AssertionError("the limit was not refused")
 
 
+# Small buckets make Dynamo split the graph. The first may be no larger than the rest.
+@mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 8192)
 def check_step_limit():
     """The ranks have other limits, and so other plans. Neither waits."""
     torch._dynamo.reset()
@@ -117,26 +135,31 @@ def check_step_limit():
     model = copy.deepcopy(single)
     model.group = dist.group.WORLD.group_name
     model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
-    optimizers = [torch.optim.SGD(m.parameters(), 0.01) for m in (single, model)]
     compiled = torch.compile(model, backend="aot_eager")
-    limit = "1GiB" if dist.get_rank() else "4.5MiB"
-    with config.patch(step_memory_limit=limit), record_graphs() as graphs:
+
+    def gradients(net, rows):
+        optimizer, found = torch.optim.SGD(net.parameters(), 0.01), []
         for _ in range(4):
-            single(batch).backward()
-            compiled(batch.chunk(2)[dist.get_rank()]).backward()
-            for got, want in zip(model.parameters(), single.parameters(), strict=True):
-                torch.testing.assert_close(got.grad, want.grad)
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
+            net(rows).backward()
+            found.append([parameter.grad.clone() for parameter in net.parameters()])
+            optimizer.step()
+            optimizer.zero_grad()
+        return found
+
+    want = gradients(single, batch)  # first, or its activations would count too
+    limit = "1GiB" if dist.get_rank() else "3.8MiB"
+    with config.patch(step_memory_limit=limit), record_graphs() as graphs:
+        got = gradients(compiled, batch.chunk(2)[dist.get_rank()])
+    torch.testing.assert_close(got, want)
     assert len(graphs) > 4 and not any(
         "all_reduce.default" in str(g) for g in graphs[1::2]
     )
 
 
-dist.init_process_group("gloo")
-check_sync()
-check_refusal()
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+with mock.patch.object(dist.distributed_c10d, "all_gather", paced(dist.all_gather)):
+    check_sync()
+    check_refusal()
 check_step_limit()
 for wrapper in ("ddp", "fsdp2"):
     for setting in sys.argv[1:]:
