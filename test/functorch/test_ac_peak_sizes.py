@@ -90,6 +90,16 @@ class TestPeakSizes(TestCase):
                 self.peaks(limit, [(8192,)], routed)
             self.assertEqual(sum("torch._check" in w for w in warnings), count)
 
+    @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    def test_rows_that_are_selected_twice_are_not_refused(self):
+        def routed(x):
+            first, second = ((x[:, 0] > 1.5).nonzero()[:, 0] for _ in range(2))
+            return net(x[first]) + net(x[second] + 1)
+
+        with planner_warnings() as warnings:
+            self.peaks(self.lowest(8192) // 2, [(8192,)], routed)
+        self.assertEqual(sum("torch._check" in w for w in warnings), 1)
+
     @torch._dynamo.config.patch(capture_scalar_outputs=True)
     def test_a_guessed_size_is_warned_of(self):
         def repeated(x):

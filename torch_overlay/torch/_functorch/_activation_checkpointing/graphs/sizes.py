@@ -84,6 +84,8 @@ class Sizes:
         # Those that depend on data, and those among them that had to be guessed.
         self._data_dependent: dict[sympy.Symbol, int] = {}
         self.guessed: set[sympy.Symbol] = set()
+        # If set, the value of them all, even one whose op was merged with its twin.
+        self._unhinted = 0
         self._known: dict[sympy.Expr, int] = {}
         for value in inputs:
             if isinstance(value, (torch.Tensor, torch.SymInt)):
@@ -132,14 +134,13 @@ class Sizes:
         """These sizes with the data-dependent ones at 2; None if there are none."""
         unhinted = [s for s in self._data_dependent if not self._hint(s)]
         little = copy.copy(self)
-        little._data_dependent = {**self._data_dependent, **dict.fromkeys(unhinted, 2)}
-        little._known = {}
+        little._known, little._unhinted = {}, 2
         return little if unhinted else None
 
     def _value(self, symbol: sympy.Symbol) -> int:
         if symbol in self.values:
             return self.values[symbol]
-        size = self._data_dependent.get(symbol) or self._hint(symbol)
+        size = self._hint(symbol) or self._unhinted or self._data_dependent.get(symbol)
         if not (size := size or self.upper_bound(symbol) or 0):
             self.guessed.add(symbol)
         return size or GUESSED_SIZE
