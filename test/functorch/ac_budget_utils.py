@@ -121,6 +121,18 @@ def mlp(between=lambda h: h):
     return net
 
 
+class CountBackwards(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, count):
+        ctx.count = count
+        return x * 1.0
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.count.add_(1)
+        return grad, None
+
+
 def saving(op, fn):
     """``fn`` as a checkpointed region that marks ``op`` as MUST_SAVE."""
 

@@ -9,7 +9,12 @@ import random
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import assert_same_step, mlp, mlp_inputs, train_step
+from ac_budget_utils import (
+    assert_same_step,
+    mlp,
+    mlp_inputs,
+    train_step,
+)
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.settings import SOLVERS
 from torch.testing._internal.common_utils import run_tests, TestCase
@@ -77,18 +82,6 @@ class Cube(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return 3 * grad * ctx.saved_tensors[0]
-
-
-class CountBackwards(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, count):
-        ctx.count = count
-        return x * 1.0
-
-    @staticmethod
-    def backward(ctx, grad):
-        ctx.count.add_(1)
-        return grad, None
 
 
 def branch(x):

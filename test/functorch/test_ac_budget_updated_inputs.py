@@ -3,7 +3,14 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import assert_same_step, BACKENDS, mlp, mlp_inputs, train_step
+from ac_budget_utils import (
+    assert_same_step,
+    BACKENDS,
+    CountBackwards,
+    mlp,
+    mlp_inputs,
+    train_step,
+)
 from torch._functorch._activation_checkpointing.constraints.updated_inputs import (
     UpdatedInputs,
 )
@@ -97,21 +104,10 @@ class TestUpdatedInputs(TestCase):
 
     @parametrize("backend", BACKENDS)
     def test_buffer_that_the_backward_updates(self, backend):
-        class Count(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx, x, state):
-                ctx.state = state
-                return x * 1.0
-
-            @staticmethod
-            def backward(ctx, grad):
-                ctx.state.add_(1)
-                return grad, None
-
         def net(x, w, state):
             for _ in range(3):
                 x = F.gelu(x @ w + state)
-            return Count.apply(x, state).square().mean()
+            return CountBackwards.apply(x, state).square().mean()
 
         def two_forwards(fn):
             (x, w), state = mlp_inputs(layers=1), torch.zeros(32)

@@ -253,16 +253,16 @@ class PlanSpace:
         It then holds nothing that it need not. The search for a lower peak stops at the
         first form of the graph that comes within ``room``.
         """
-        options = []
+        options, is_a_link = [], self._is_a_link()
         for model in self.models():
             search = self.search(model)
             lowest = self._scored(model, search.frontier()[0])
             bare = self._scored(model, search.score(frozenset()))
             is_block = bare.footprint.peak() <= _BLOCK_PEAK * lowest.footprint.peak()
-            options.append(bare if is_block and self._is_a_link() else lowest)
+            options.append(bare if is_block and is_a_link else lowest)
             if options[-1].footprint.peak() <= room:
                 break
-        calls = MANY_CALLS if self._is_a_link() else 0
+        calls = MANY_CALLS if is_a_link else 0
         return min(options, key=lambda option: option.footprint.peak(calls))
 
     def fit(
