@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from ac_budget_utils import (
     assert_same_step,
+    CountBackwards,
     mlp,
     mlp_inputs,
     train_step,
@@ -134,7 +135,7 @@ def random_program(rng, noisy):
 
 
 def build(source, region):
-    scope = {**globals(), "region": region}
+    scope = {**globals(), "CountBackwards": CountBackwards, "region": region}
     exec(source, scope)
     return scope["net"]
 
