@@ -3,6 +3,7 @@ import gc
 import pickle
 import subprocess
 import sys
+import unittest
 from unittest import mock
 
 import torch
@@ -19,6 +20,7 @@ from torch._functorch._activation_checkpointing.step.meters import (
     AcceleratorMeter,
     CpuMeter,
 )
+from torch._functorch._activation_checkpointing.step.offload import CAN_OFFLOAD
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -85,6 +87,17 @@ def with_regions(compile, blocks):
         return x.square().mean()
 
     return compile(loss)
+
+
+def with_eager_blocks(compile, blocks):
+    norm = compile(lambda x: F.layer_norm(x, (32,)))
+
+    def loss(x):
+        for module in blocks:
+            x = module(norm(x))
+        return x.square().mean()
+
+    return loss
 
 
 LAYOUTS = (
@@ -207,6 +220,25 @@ class TestStepLimit(TestCase):
         self.assertTrue(
             limit - MIB <= Training(backend="inductor").steps(3).peak() <= limit
         )
+
+    @unittest.skipUnless(CAN_OFFLOAD, "needs SavedTensor.unpack_hook")
+    def test_what_eager_code_saves_is_moved_only_as_a_last_resort(self):
+        free = Training(with_eager_blocks).steps(3)
+        used, want = measured_peak(free.step), free.losses
+        del free
+        limit = self.limited(MIB + used // 2, step_memory_reserve=0)
+        training = Training(with_eager_blocks).steps(3)
+        self.assertTrue(limit - MIB <= training.peak() <= limit)
+        self.assertEqual(training.losses, want, atol=0, rtol=1e-6)
+        (line,) = self.warnings
+        self.assertIn("off the device", line)
+        del training
+        self.limited(MIB + 2 * used)
+        Training(with_eager_blocks).steps(3)
+        self.assertRegex(self.warnings[0], r"redoing 0% of the forward's FLOPs.$")
+        self.limited(MIB + used // 2, step_memory_offload=False)
+        with self.assertRaisesRegex(PeakLimitError, "eager code"):
+            Training(with_eager_blocks).steps(3)
 
     def test_a_generous_limit_ends_at_the_default_plan(self):
         used = measured_peak(Training().steps(2).step)

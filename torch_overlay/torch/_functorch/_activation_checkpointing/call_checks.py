@@ -46,6 +46,10 @@ def warn_of_cuda_graphs() -> None:
         )
 
 
+def is_compiled_node(node: Any) -> bool:
+    return hasattr(getattr(node, "_forward_cls", None), "compiled_fw")
+
+
 def follow_backward(
     results: Any, first_node: int, on_event: Callable[[str, Any], None]
 ) -> bool:
@@ -60,7 +64,7 @@ def follow_backward(
         node = stack.pop()
         if node is None or not first_node <= node._sequence_nr() < 2**62:
             continue
-        if not hasattr(getattr(node, "_forward_cls", None), "compiled_fw"):
+        if not is_compiled_node(node):
             stack += [following for following, _ in node.next_functions]
             continue
 

@@ -192,7 +192,9 @@ class StepPlanner:
         is_first_step = controller.steps == 0
         to_come = census.trainable_bytes * (_COPIES_TO_COME if is_first_step else 1)
         growth = _LEAN_GROWTH if size_range.is_dynamic else 1
-        option = space.lean((controller.target - level - to_come) * _CAUTION / growth)
+        free = controller.target - level - to_come
+        controller.expect_room(free)
+        option = space.lean(free * _CAUTION / growth)
         peak = option.footprint.peak()
         if size_range.is_dynamic and option != space.lean(0):
             size_range.guard_above(space.sizes, peak, peak * (growth - 1))

@@ -24,6 +24,7 @@ def _totals(plans: StepPlans, sharing: Sharing, fastest: float) -> dict[str, Any
     return {
         "peak_bytes": sharing.peak(),
         "share_redone": plans.share_redone(sharing),
+        "moved_bytes": plans.moved(),
         "slowdown": plans.time(sharing) / (fastest or 1) - 1,
     }
 
@@ -31,16 +32,17 @@ def _totals(plans: StepPlans, sharing: Sharing, fastest: float) -> dict[str, Any
 def _describe(
     controller: Controller, plans: StepPlans, sharing: Sharing
 ) -> dict[str, Any]:
-    unlimited = plans.under(2**62)
+    unlimited = plans.offloading_for(2**62).under(2**62)
     fastest, usable = plans.time(unlimited), 1 - controller.reserve
-    low, high = plans.lowest().peak(), unlimited.peak()
+    low, high = plans.offloading_for(0).lowest().peak(), unlimited.peak()
     # The cost falls steeply at first, so the rows are closer together there.
     shares = ((row / (_SIZE_ROWS - 1)) ** 2 for row in range(_SIZE_ROWS))
     peaks = (low + share * (high - low) for share in shares)
     sizes = []
     for text in dict.fromkeys(format_peak_limit(int(p / usable) + 1) for p in peaks):
         limit = parse_peak_limit(text) or 0
-        totals = _totals(plans, plans.under(int(limit * usable)), fastest)
+        fitted = plans.offloading_for(int(limit * usable))
+        totals = _totals(fitted, fitted.under(int(limit * usable)), fastest)
         sizes.append({"limit": text, "limit_bytes": limit, **totals})
     timeline = controller.timelines[-1]
     graphs: list[Any] = list(sharing.chosen)

@@ -7,12 +7,14 @@ import math
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch._functorch import config
 
 from ..call_checks import warn_once
 from ..peak_limit import format_peak_limit
 from .boundary import in_backward, StepBoundary
 from .census import take_census
 from .meters import meter_for
+from .offload import Offloader
 from .planning import serving, StepLimitError, StepPlans
 from .sharing import Moment
 from .timeline import Recorder, Sample, waiting_graphs
@@ -35,6 +37,8 @@ _MOST_WATCHED_STEPS = 8
 # Larger batches run lean until the run is this many times as old as at the last plan,
 # which keeps the number of compiles logarithmic.
 _PATIENCE = 1.5
+# Until a step is measured, eager code's saved tensors get this share of the free room.
+_FIRST_EAGER_SHARE = 0.1
 
 
 class Controller:
@@ -51,6 +55,7 @@ class Controller:
         self.device, self.limit, self.reserve = device, limit, reserve
         self.target = int((limit or 0) * (1 - reserve))
         self.meter, self._report = meter_for(device), report
+        self.offloader = Offloader(device)
         self.graphs: dict[str, StepGraph] = {}
         self.timelines: list[Timeline] = []
         self.sharing: Sharing | None = None
@@ -71,6 +76,12 @@ class Controller:
         compile.graph.compiles.append(compile)
         self._is_due |= compile.graph.shared_sizes is None
         self._has_compiled = True
+
+    def expect_room(self, room: float) -> None:
+        """About this much is free for activations. It matters until a plan is made."""
+        if self.sharing is None:
+            share = _FIRST_EAGER_SHARE * max(room, 0)
+            self.offloader.allowance = min(self.offloader.allowance, share)
 
     def mark(self, event: Event, call: Call | None = None, tensors: Any = ()) -> None:
         self._boundary.note(event, call)
@@ -104,6 +115,9 @@ class Controller:
                 call
             ):
                 self._start_watching(args)
+            is_needed = self._recorder or self.offloader.allowance < math.inf
+            if is_needed and self.limit is not None and config.step_memory_offload:
+                self.offloader.make_room(args)
         if self._recorder is not None and graph.is_outgrown_by(call.sizes):
             graph.grow_to(call.sizes)
         self.mark("forward", call)
@@ -123,7 +137,9 @@ class Controller:
         if self.meter.start(args):
             trainable = take_census(self.device.type).trainable
             holding = self._boundary.holding()
-            self._recorder = Recorder(self.meter, self.device.type, trainable, holding)
+            self._recorder = Recorder(
+                self.meter, self.offloader, self.device.type, trainable, holding
+            )
             if not self._boundary.at_start:
                 self._recorder.timeline.resident = self._resident
             self._rounds = 0
@@ -213,7 +229,8 @@ class Controller:
         is_foreseen = not is_over and known.keys() >= timeline.samples.keys()
         is_outgrown = any(graph.is_ahead_of_its_share() for graph in timeline.calls)
         if is_foreseen and self._is_checking and not is_outgrown:
-            self._settle(StepPlans(self.timelines, self._resident))
+            allowance = self.offloader.allowance
+            self._settle(StepPlans(self.timelines, self._resident, allowance))
         elif is_foreseen and is_outgrown and self.steps < _PATIENCE * self._planned_at:
             self._is_due = False
         elif self._watched >= _MOST_WATCHED_STEPS or not timeline.has_compile:
@@ -223,13 +240,17 @@ class Controller:
             self._is_due = True
 
     def _plan(self) -> None:
-        plans = StepPlans(self.timelines, self._resident)
-        self._planned_at, self._watched, self._is_checking = self.steps, 0, False
+        plans = StepPlans(self.timelines, self._resident).offloading_for(self.target)
+        self._planned_at, self._watched = self.steps, 0
+        self._is_checking = plans.movable > min(
+            plans.allowance, self.offloader.allowance
+        )
         sharing = (
             plans.as_running(0) if self.limit is None else plans.under(self.target)
         )
         if self.limit is not None and sharing.peak() > self.limit:
             raise self._refusal(plans, sharing)
+        self.offloader.allowance = plans.allowance
         graph: Any
         for graph, choice in sharing.chosen.items():
             now = serving(graph)
@@ -251,9 +272,11 @@ class Controller:
 
     def _refusal(self, plans: StepPlans, lowest: Sharing) -> StepLimitError:
         # A new run has to get through its first steps on lean plans, too.
-        lean = max(timeline.peak for timeline in self.timelines) * (
-            self.sharing is None
-        )
+        lean = 0.0
+        if self.sharing is None:
+            lean = max(timeline.peak for timeline in self.timelines)
+            odds = _FIRST_EAGER_SHARE / (1 - _FIRST_EAGER_SHARE)
+            lean += min(plans.movable, odds * (lean - self._resident))
         needed = math.ceil(max(lowest.peak(), lean) / (1 - self.reserve))
         self._report(self, plans, lowest)
         breakdown = plans.breakdown(lowest, take_census(self.device.type))
@@ -263,7 +286,7 @@ class Controller:
         )
         if breakdown.other_tensors > breakdown.activations:
             details += (
-                "\nOther tensors include all that eager code saves for its backward. "
+                "\nOther tensors include what eager code holds for its backward. "
                 "Compile more of the model, or checkpoint the parts that stay eager."
             )
         return StepLimitError(self.limit or 0, needed, details)
@@ -275,12 +298,16 @@ class Controller:
         self._report(self, plans, sharing)
         if self.limit is not None:
             self.meter.new_peak()
+            moved = format_peak_limit(plans.moved())
             log.warning(
                 "step_memory_limit: planned a peak of %s for the limit of %s, redoing "
-                "%.0f%% of the forward's FLOPs.",
+                "%.0f%% of the forward's FLOPs%s.",
                 format_peak_limit(sharing.peak()),
                 format_peak_limit(self.limit),
                 100 * plans.share_redone(sharing),
+                f", and moving {moved} of eager code's saved tensors off the device"
+                if plans.moved()
+                else "",
             )
 
     def _look_for_growth(self) -> None:

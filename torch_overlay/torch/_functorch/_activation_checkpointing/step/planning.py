@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import math
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 from ..peak_limit import format_peak_limit, PeakLimitError
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 _MOST_SCALING = 2
 # A recompile has to spare at least this share of the graphs' time.
 _LEAST_GAIN = 0.002
+# What stays on the device, of all that eager code saves, is chosen in this many steps.
+_ALLOWANCE_STEPS = 256
 
 
 class Breakdown(NamedTuple):
@@ -60,8 +64,16 @@ def serving(graph: StepGraph) -> Compile:
 class StepPlans:
     """All that the recorded steps say, for the largest sizes in them."""
 
-    def __init__(self, timelines: list[Timeline], resident: int) -> None:
-        """``resident`` bytes are now held at the start of a step."""
+    def __init__(
+        self, timelines: list[Timeline], resident: int, allowance: float = math.inf
+    ) -> None:
+        """``resident`` bytes are now held at the start of a step.
+
+        Of what eager code saves, ``allowance`` bytes stay on the device.
+        """
+        self._timelines, self._resident, self.allowance = timelines, resident, allowance
+        # The most of it that can be moved.
+        self.movable = 0
         self.calls: dict[Any, int] = {}
         self.moments: dict[Moment, Outside] = {}
         self._samples: dict[Moment, Sample] = {}
@@ -88,22 +100,45 @@ class StepPlans:
     def _add(
         self, moment: Moment, sample: Sample, timeline: Timeline, growth: int
     ) -> None:
-        size, error = sample.outside + growth, sample.overrun
+        size, error, movable = sample.outside + growth, sample.overrun, sample.movable
         if sample.call is not None and moment.graphs():
             graph = sample.call.compile.graph
-            ratio = min(
-                graph.load(graph.largest) / graph.load(sample.call.sizes), _MOST_SCALING
-            )
+            # A call may be small in a step that is not, like that of one expert.
+            load = timeline.loads.get(graph) or graph.load(sample.call.sizes)
+            ratio = min(graph.load(graph.largest) / load, _MOST_SCALING)
             eager = max(sample.outside - timeline.resident - sample.gradients, 0)
-            size += int(eager * (ratio - 1))
+            size, movable = size + int(eager * (ratio - 1)), int(movable * ratio)
             if sample.call.compile.choice.is_exact:
                 size, error = size + error, 0
+        self.movable = max(self.movable, movable)
+        size += int(min(movable, self.allowance))
         known = self.moments.get(moment, Outside(-(2**62)))
         if size > known.size:
             self._samples[moment] = sample
         self.moments[moment] = Outside(
             max(size, known.size), max(error, known.model_error)
         )
+
+    def moved(self) -> int:
+        """The most bytes that are off the device at once."""
+        return int(max(self.movable - self.allowance, 0))
+
+    def offloading_for(self, limit: int) -> StepPlans:
+        """The same steps, with as little moved off the device as lets any plans fit.
+
+        Recomputing comes first, since a device computes far faster than it transfers.
+        """
+
+        def moving(steps: int) -> StepPlans:
+            kept = self.movable * (1 - steps / _ALLOWANCE_STEPS) if steps else math.inf
+            return StepPlans(self._timelines, self._resident, kept)
+
+        def fits(steps: int) -> bool:
+            return moving(steps).lowest().peak() <= limit
+
+        if not self.movable:
+            return self
+        return moving(bisect.bisect_left(range(_ALLOWANCE_STEPS), True, key=fits))
 
     def as_running(self, limit: int) -> Sharing:
         return Sharing(self.moments, self.running, limit)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from .graphs import Compile, SizeValues, StepGraph
     from .meters import Meter, Reading
+    from .offload import EagerBytes, Offloader
 
 
 # A call's forward starts and has "returned". Its backward starts and is "done", or is
@@ -46,6 +47,7 @@ class _Mark(NamedTuple):
     # For "returned", the bytes of the results. For "backward", those of the tangents.
     size: int
     gradients: int
+    eager: EagerBytes
 
 
 class Sample(NamedTuple):
@@ -58,6 +60,8 @@ class Sample(NamedTuple):
     overrun: int
     # The latest call, to whose sizes the eager code's memory is taken to be due.
     call: Call | None
+    # What eager code has saved that can be moved off the device. Not in ``outside``.
+    movable: int = 0
 
 
 @dataclass
@@ -69,14 +73,16 @@ class Timeline:
     peak: int = 0
     samples: dict[Moment, list[Sample]] = field(default_factory=dict)
     calls: Counter[StepGraph] = field(default_factory=Counter)
+    # The highest ``StepGraph.load`` among each graph's calls.
+    loads: dict[StepGraph, float] = field(default_factory=dict)
     # The peak between each mark and the next, with the event that ended the stretch.
     curve: list[tuple[int, str]] = field(default_factory=list)
     has_compile: bool = False
 
     def add(self, moment: Moment, sample: Sample) -> None:
         kept = self.samples.setdefault(moment, [])
-        sizes = sample.call and sample.call.sizes
-        rivals = [s for s in kept if (s.call and s.call.sizes) == sizes]
+        kind = sample.call and sample.call.sizes, sample.movable
+        rivals = [s for s in kept if (s.call and s.call.sizes, s.movable) == kind]
         if all(s.outside + s.overrun < sample.outside + sample.overrun for s in rivals):
             kept[:] = [s for s in kept if s not in rivals] + [sample]
 
@@ -85,11 +91,13 @@ class Recorder:
     def __init__(
         self,
         meter: Meter,
+        offloader: Offloader,
         device: str,
         trainable: list[torch.Tensor],
         waiting: list[Call],
     ) -> None:
         self._meter, self._device, self._trainable = meter, device, trainable
+        self._offloader, self._eager = offloader, offloader.count()
         self.timeline = Timeline()
         self._marks: list[_Mark] = []
         # The calls that await their backward, with the bytes that each holds.
@@ -101,9 +109,8 @@ class Recorder:
         gradients = self._marks[-1].gradients if self._marks else 0
         if event in ("forward", "backward", "other"):
             gradients = bytes_of((p.grad for p in self._trainable), self._device)
-        self._marks.append(
-            _Mark(event, call, bytes_of(tensors, self._device), gradients)
-        )
+        size, eager = bytes_of(tensors, self._device), self._offloader.count()
+        self._marks.append(_Mark(event, call, size, gradients, eager))
 
     def pending(self) -> int:
         return len(self._marks)
@@ -111,9 +118,10 @@ class Recorder:
     def _sample(
         self, level: int, gradients: int, overrun: int = 0, **running: Any
     ) -> None:
-        outside = level - sum(self._waiting.values())
+        outside = level - sum(self._waiting.values()) - self._eager.on_device
         moment = Moment(waiting_graphs(self._waiting), **running)
-        self.timeline.add(moment, Sample(outside, gradients, overrun, self._latest))
+        sample = Sample(outside, gradients, overrun, self._latest, sum(self._eager))
+        self.timeline.add(moment, sample)
 
     def _end_pass(self, first: _Mark, start: int, last: _Mark, end: Reading) -> None:
         call, in_backward = first.call, first.event == "backward"
@@ -123,7 +131,9 @@ class Recorder:
             start -= held + first.size
         else:
             held = max(end.level - start - last.size, 0)
-            self.timeline.calls[call.compile.graph] += 1
+            graph, loads = call.compile.graph, self.timeline.loads
+            self.timeline.calls[graph] += 1
+            loads[graph] = max(loads.get(graph, 0), graph.load(call.sizes))
         overrun = (
             end.peak
             - start
@@ -171,5 +181,5 @@ class Recorder:
                     self._waiting.pop(mark.call, None)
                 continue
             timeline.curve.append((peak, mark.event))
-            peak = 0
+            peak, self._eager = 0, mark.eager
         return True

@@ -1,0 +1,134 @@
+# Owner(s): ["module: functorch"]
+import unittest
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from ac_budget_utils import measured_peak, mlp_inputs, planner_warnings
+from torch._functorch._activation_checkpointing.step import offload
+from torch.testing._internal.common_utils import run_tests, TestCase
+from torch.utils.checkpoint import checkpoint
+
+
+ROW = 256 * 32 * 4  # the bytes of one activation
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.square(), None)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad * ctx.saved_tensors[0]
+
+
+def gated(x, w, activation=F.silu):
+    gate, up = (x @ w.repeat(1, 2)).chunk(2, 1)
+    return torch.tanh(activation(gate) * up)
+
+
+LAYERS = {
+    "views of one storage": gated,
+    "dropout": lambda x, w: F.dropout(x @ w, 0.5).sin(),
+    "an index": lambda x, w: (x @ w)[torch.randint(256, (4096,))][:256].sin(),
+    "a Function": lambda x, w: Cube.apply((x @ w).tanh()),
+    "in place": lambda x, w: (x @ w).relu_() + 1,
+    "a checkpoint": lambda x, w: checkpoint(gated, x, w, use_reentrant=False),
+    "a compiled call": lambda x, w: gated(
+        x, w, torch.compile(lambda g: F.silu(g), backend="aot_eager")
+    ),
+}
+
+
+@unittest.skipUnless(offload.CAN_OFFLOAD, "needs SavedTensor.unpack_hook")
+class TestOffloader(TestCase):
+    def forward(self, layer, allowance, inputs):
+        self.offloader = offload.Offloader(torch.device("cpu"))
+        self.offloader.allowance = allowance
+        torch.manual_seed(0)
+        x = inputs[0]
+        for weight in inputs[1:]:
+            x = layer(x, weight)
+            if allowance is not None:
+                self.offloader.make_room([x])
+        return x.sum()
+
+    def test_gradients_are_the_same_to_the_bit(self):
+        inputs = mlp_inputs(4)
+        for name, layer in LAYERS.items():
+            with self.subTest(name):
+                want = torch.autograd.grad(
+                    self.forward(layer, None, inputs), inputs[1:]
+                )
+                loss = self.forward(layer, 0, inputs)
+                on_device, moved = self.offloader.count()
+                self.assertEqual(on_device, 0)
+                self.assertEqual(moved >= 3 * ROW, name != "a checkpoint")
+                got = torch.autograd.grad(loss, inputs[1:])
+                self.assertEqual(got, want, atol=0, rtol=0)
+                self.assertEqual(self.offloader.count(), (0, 0))
+
+    def test_two_backwards_and_a_second_derivative(self):
+        inputs, results = mlp_inputs(3), []
+        for allowance in (None, 0):
+            loss = self.forward(gated, allowance, inputs)
+            (first,) = torch.autograd.grad(loss, inputs[1], create_graph=True)
+            if allowance == 0:
+                self.offloader.make_room([first])
+            results.append(torch.autograd.grad(loss + first.square().sum(), inputs[1:]))
+        self.assertEqual(*results, atol=0, rtol=0)
+
+    def test_the_allowance_bounds_the_peak(self):
+        inputs = mlp_inputs(32)
+
+        def peak(allowance):
+            return measured_peak(
+                lambda: self.forward(gated, allowance, inputs).backward()
+            )
+
+        lowest = peak(0)
+        self.assertLess(lowest, peak(None) / 8)
+        self.assertTrue(30 * ROW < peak(40 * ROW) <= lowest + 40 * ROW)
+
+    def test_a_tensor_that_is_still_in_use_stays(self):
+        kept = []
+
+        def layer(x, w):
+            kept.append((x @ w)[1:])
+            return kept[-1]._base.sin() + 1
+
+        loss = self.forward(layer, 0, mlp_inputs(1))
+        self.assertEqual(self.offloader.count(), (0, 0))
+        self.assertEqual((kept[0]._base.sin() + 1).sum(), loss)
+
+    def test_an_edit_in_place_is_still_an_error(self):
+        for op in (torch.sin, torch.exp):  # one saves its input, and one its result
+            for is_early in (True, False):
+                x, w = mlp_inputs(1)
+                y = op(h := x @ w)
+                edits = [lambda h=h, y=y: (h.add_(1), y.add_(1))]
+                edits.insert(
+                    is_early, lambda y=y: offload.Offloader(y.device).make_room([y])
+                )
+                for edit in edits:
+                    edit()
+                with self.assertRaisesRegex(RuntimeError, "modified by an inplace"):
+                    y.sum().backward()
+
+    def test_a_full_disk_loses_nothing(self):
+        inputs = mlp_inputs(3)
+        want = torch.autograd.grad(self.forward(gated, None, inputs), inputs[1:])
+        full = OSError(28, "No space left on device")
+        with (
+            mock.patch.object(offload._File, "write", side_effect=full),
+            planner_warnings() as warnings,
+        ):
+            loss = self.forward(gated, 0, inputs)
+        self.assertRegex(warnings[0], "can be passed.*No space left.*TMPDIR")
+        self.assertEqual(torch.autograd.grad(loss, inputs[1:]), want)
+
+
+if __name__ == "__main__":
+    run_tests()
