@@ -40,6 +40,8 @@ def check(target: Target, name: str, run_tests: bool) -> bool:
                 [path] for path in paths if Path(path).name.startswith("test_")
             ]
         env = {**os.environ, "PYTHONPATH": str(view)}
+        # With this set, PyTorch's run_tests needs the packages of PyTorch's own CI.
+        env.pop("CI", None)
         return all(
             subprocess.run([sys.executable, *command], cwd=view, env=env).returncode
             == 0

@@ -54,7 +54,8 @@ def test_each_patch_imports_with_only_what_it_requires(installed, tmp_path):
                     )
 
 
-def test_the_papers_solver_comes_first_and_passes_alone(installed):
+def test_the_papers_solver_comes_first_and_passes_alone(installed, monkeypatch):
+    monkeypatch.setenv("CI", "true")
     sources = make_patches.read_sources()
     first = [source.name for source in sources[:2]]
     assert first == ["hirschberg-off-by-one", "hirschberg-solver"]
