@@ -5,7 +5,7 @@ VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-releases lint patches clean check-cuda
-.PHONY: bench bench-peak bench-limits bench-steps bench-slicing
+.PHONY: bench bench-peak bench-limits bench-steps bench-slicing bench-time
 
 demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
@@ -33,6 +33,9 @@ bench: patches $(VENV)/.has-bench
 
 bench-peak: patches $(VENV)/.has-bench $(VENV)/.has-models
 	$(BIN)/python -m benchmarks.peak $(ARGS)
+
+bench-time: patches $(VENV)/.has-bench $(VENV)/.has-models
+	$(BIN)/python -m benchmarks.step_time $(ARGS)
 
 bench-limits: patches $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.limits $(ARGS)

@@ -21,8 +21,8 @@ from torch._functorch._activation_checkpointing.step.census import take_census  
 from torch_knapsack.measure import peak_bytes  # noqa: E402
 
 from . import architectures  # noqa: E402
-from .common import markdown_table  # noqa: E402
-from .compiling import compiled_step, lowest_limit, paired_ratio, ratio_text  # noqa: E402
+from .common import markdown_table, ratio_text  # noqa: E402
+from .compiling import compiled_step, lowest_limit, paired_ratio, taking_turns  # noqa: E402
 from .language_model import LanguageModel  # noqa: E402
 
 
@@ -74,7 +74,9 @@ def check_graph(name: str, backend: str, device: str) -> tuple[list[str], bool]:
         del model.zero_grad
     error = float((gradients[1] - gradients[0]).norm() / gradients[0].norm())
     default, peak = (peak_bytes(step, device) for step in steps)
-    time = paired_ratio(synchronized(steps[1]), synchronized(steps[0]), 9)
+    time = paired_ratio(
+        *taking_turns([synchronized(steps[1]), synchronized(steps[0])], 9)
+    )
     # Matmuls in bfloat16 or TF32 round differently once they are sliced or reordered.
     passed = error < 2e-2 and peak <= MOST_OVER_THE_LIMIT * limit
     cells = [

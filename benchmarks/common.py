@@ -29,6 +29,11 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
+def ratio_text(ratio: Sequence[float]) -> str:
+    """A median, with its quartiles."""
+    return "{:.2f} ({:.2f} to {:.2f})".format(*ratio)
+
+
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []

@@ -1,8 +1,10 @@
 """What several benchmarks ask of the planner. Import it after ``activate()``."""
 
+import operator
+import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,27 +12,24 @@ from torch._functorch import config
 from torch._functorch._activation_checkpointing.peak_planner import PeakLimitError
 
 
-def paired_ratio(
-    ours: Callable[[], object], theirs: Callable[[], object], pairs: int
-) -> tuple[float, float, float]:
-    """Our time over theirs: the median and the quartiles, of runs that take turns."""
+def taking_turns(
+    steps: Sequence[Callable[[], object]], rounds: int
+) -> list[list[float]]:
+    """The seconds of each step in each round. Every round has another order."""
+    rng = random.Random(0)
+    times: list[list[float]] = [[] for _ in steps]
+    for _ in range(rounds):
+        for index in rng.sample(range(len(steps)), len(steps)):
+            start = time.perf_counter()
+            steps[index]()
+            times[index].append(time.perf_counter() - start)
+    return times
 
-    def seconds(step: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
 
-    ratios = []
-    for pair in range(pairs):
-        first, second = (ours, theirs) if pair % 2 else (theirs, ours)
-        times = {first: seconds(first), second: seconds(second)}
-        ratios.append(times[ours] / times[theirs])
-    low, median, high = statistics.quantiles(ratios)
+def paired_ratio(ours: list[float], theirs: list[float]) -> tuple[float, float, float]:
+    """The median and the quartiles of our time over theirs, round by round."""
+    low, median, high = statistics.quantiles(map(operator.truediv, ours, theirs))
     return median, low, high
-
-
-def ratio_text(ratio: tuple[float, float, float]) -> str:
-    return "{:.2f} ({:.2f} to {:.2f})".format(*ratio)
 
 
 def compiled_step(

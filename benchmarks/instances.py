@@ -99,6 +99,7 @@ _VALUES: dict[str, Callable[[random.Random, int, int], int]] = {
         weight + rng.randint(-top // 10, top // 10), 1
     ),
     "strongly correlated": lambda rng, weight, top: weight + top // 10,
+    "inversely correlated": lambda rng, weight, top: max(weight - top // 10, 1),
     "subset sum": lambda rng, weight, top: weight,
 }
 _PAPER_SIZES = {10: 1.4e8, 50: 2.0e8, 100: 3.8e8, 500: 3.8e8, 2000: 3.8e8, 20000: 3.8e8}

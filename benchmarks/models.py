@@ -3,6 +3,7 @@
 A builder returns the model and a batch; the step is ``model(**batch).loss``.
 """
 
+import functools
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn, Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 
 Workload = tuple[nn.Module, dict[str, Tensor]]
@@ -209,6 +210,13 @@ _BLOCKS = (
     "ResNetBottleNeckLayer",
     "UNetBlock",
 )
+_MATMULS = [
+    getattr(torch.ops.aten, name).default
+    for name in ("mm", "addmm", "bmm", "convolution")
+]
+SAVING_MATMULS = {
+    "context_fn": functools.partial(create_selective_checkpoint_contexts, _MATMULS)
+}
 
 
 def checkpoint_blocks(model: nn.Module, **options: Any) -> None:

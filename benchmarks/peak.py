@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import functools
 import sys
 import time
 from collections.abc import Iterator
@@ -20,7 +19,6 @@ from torch._functorch import config, partitioners  # noqa: E402
 from torch._functorch._activation_checkpointing.backends.costs import op_flops  # noqa: E402
 from torch._functorch._activation_checkpointing.graphs.sizes import Sizes  # noqa: E402
 from torch._functorch._activation_checkpointing.peak_planner import PeakPlanner  # noqa: E402
-from torch.utils.checkpoint import create_selective_checkpoint_contexts  # noqa: E402
 
 from torch_knapsack.measure import peak_bytes  # noqa: E402
 
@@ -28,13 +26,6 @@ from . import models, peak_report  # noqa: E402
 from .common import save_results, with_progress  # noqa: E402
 
 
-aten = torch.ops.aten
-MATMULS = [
-    aten.mm.default,
-    aten.addmm.default,
-    aten.bmm.default,
-    aten.convolution.default,
-]
 STOCK_BUDGETS = (0.0, 0.05, 0.1, 0.3, 0.5, 0.7)
 PEAK_BUDGETS = (0.0, 0.1, 0.25, 0.5)
 Result = dict[str, Any]
@@ -139,8 +130,7 @@ def policies(bench: Bench, stock: list[float], ours: list[float]) -> Iterator[Re
         yield (result := run("stock", budget, activation_memory_budget=budget))
         yield run("limit", budget, activation_memory_peak_limit=result["peak"])
     yield run("checkpoint", blocks={})
-    saving = functools.partial(create_selective_checkpoint_contexts, MATMULS)
-    yield run("selective", blocks={"context_fn": saving})
+    yield run("selective", blocks=models.SAVING_MATMULS)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -14,8 +14,8 @@ import torch  # noqa: E402
 
 from torch_knapsack.measure import peak_bytes  # noqa: E402
 
-from .common import machine  # noqa: E402
-from .compiling import compiled_step, paired_ratio, ratio_text  # noqa: E402
+from .common import machine, ratio_text  # noqa: E402
+from .compiling import compiled_step, paired_ratio, taking_turns  # noqa: E402
 from .language_model import LanguageModel  # noqa: E402
 
 
@@ -43,7 +43,7 @@ def peaks(backend: str) -> None:
     show("The planner, at the hand-made plan's peak", at_its_peak)
     print(
         "  Its step time over that plan's:",
-        ratio_text(paired_ratio(at_its_peak, hand, 9)),
+        ratio_text(paired_ratio(*taking_turns([at_its_peak, hand], 9))),
     )
 
 

@@ -38,6 +38,20 @@ class TestExactSolver(TestCase):
         self.assertEqual(total, float(sum(sizes[i] for i in saved)), atol=0, rtol=0)
         self.assertTrue(0.499 * whole < total <= whole // 2)
 
+    def test_falls_back_when_its_work_is_spent(self):
+        rng = random.Random(0)
+        runtimes = [rng.randint(1, 760_000) for _ in range(2000)]
+        sizes = [runtime + 76_000 for runtime in runtimes]
+        with (
+            mock.patch.object(knapsack_exact, "COMPILE_WORK_LIMIT", 2**24),
+            self.assertLogs(knapsack_exact.log, "WARNING") as logs,
+        ):
+            total, saved, _ = exact(sizes, runtimes, 0.5, 760_000_000)
+        self.assertIn("too much time", logs.output[0])
+        self.assertLessEqual(sum(sizes[i] for i in saved), 380_000_000)
+        # No item is worth more per byte than the largest.
+        self.assertGreater(total, 0.96 * 380_000_000 * max(runtimes) / max(sizes))
+
     def test_compile(self):
         net, inputs = mlp(), mlp_inputs(layers=6)
         want = train_step(net, inputs, None)

@@ -33,6 +33,7 @@ VALUE_KINDS = {
     "strongly correlated": lambda rng, w, top: w + top // 5,
     "inversely correlated": lambda rng, w, top: max(w - top // 5, 1),
     "subset sum": lambda rng, w, top: w,
+    "one rate and noise": lambda rng, w, top: w * 4096 + rng.randint(-top, top) * top,
     "flops beside ones": lambda rng, w, top: rng.choice([1, w * 10**12, w * 10**13]),
     "few rates beside ones": lambda rng, w, top: rng.choice([1, 1, w * 512, w * 1408]),
     "beyond int64": lambda rng, w, top: w * 10**20 + rng.randint(0, 5),
@@ -97,7 +98,9 @@ def random_thresholds(rng):
             rows,
             _SPARSE_STEP_CELLS=rng.choice([0, 2**16]),
             _CELLS_PER_BREAKPOINT=rng.choice([0, 3, 48]),
-            _CHUNK=rng.choice([17, 2**16]),
+            _CHUNK_BYTES=rng.choice([17, 2**16]),
+            _LOOKUPS=rng.choice([7, 2**15]),
+            _FEW_BREAKPOINTS=rng.choice([0, 256]),
             _TRIM_BLOCKS=rng.choice([3, 256]),
         ),
     ):

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2] / "torch_overlay" / PACKAGE
 ALLOWED = {
     "knapsack_internals": "",
     "knapsack_hirschberg": "knapsack_internals",
-    "knapsack_exact": "knapsack_hirschberg",
+    "knapsack_exact": "knapsack_hirschberg knapsack_internals",
     "peak_limit": "",
     "settings": "peak_limit",
     "settings_checks": "settings graphs",

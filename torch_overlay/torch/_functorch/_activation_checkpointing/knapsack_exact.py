@@ -4,31 +4,55 @@ import logging
 import math
 
 from .knapsack_hirschberg import as_solver_result, solve_knapsack
+from .knapsack_internals.limits import WorkLimitError
 
 
 log = logging.getLogger(__name__)
 
 # Lower than a direct call's limit: a compile shares the host with the model.
 COMPILE_MEMORY_LIMIT = 2**28
+# A few seconds.
+COMPILE_WORK_LIMIT = 2**31
 # Two rows of this many cells take 4 MiB, and round a size up by 0.0004% of the budget.
 _FALLBACK_CELLS = 2**18
 
 
+def _solve_on_a_grid(
+    sizes: list[int], runtimes: list[float], capacity: int
+) -> list[int]:
+    """Sizes are rounded up, so the answer fits. The room that this wastes is filled."""
+    # At worst each item meets each cell twice, over all the levels of the split.
+    cells = min(_FALLBACK_CELLS, COMPILE_WORK_LIMIT // (4 * len(sizes)) + 1)
+    unit = capacity // cells + 1
+    saved = set(
+        solve_knapsack([-(-s // unit) for s in sizes], runtimes, capacity // unit)
+    )
+    room = capacity - sum(sizes[index] for index in saved)
+    rest = [i for i, runtime in enumerate(runtimes) if runtime > 0 and i not in saved]
+    for index in sorted(rest, key=lambda i: sizes[i] / runtimes[i]):
+        if sizes[index] <= room:
+            saved.add(index)
+            room -= sizes[index]
+    return sorted(saved)
+
+
 def solve_in_bytes(sizes: list[int], runtimes: list[float], capacity: int) -> list[int]:
-    """Like ``solve_knapsack``, but trades optimality, never fit, for a MemoryError."""
+    """Like ``solve_knapsack``, but gives up optimality, never fit, at its limits."""
     try:
         return solve_knapsack(
-            sizes, runtimes, capacity, memory_limit=COMPILE_MEMORY_LIMIT
+            sizes,
+            runtimes,
+            capacity,
+            memory_limit=COMPILE_MEMORY_LIMIT,
+            work_limit=COMPILE_WORK_LIMIT,
         )
-    except MemoryError:
-        unit = capacity // _FALLBACK_CELLS + 1
-    log.warning(
-        "An exact activation memory plan needs more than %d bytes to solve. Sizes are "
-        "rounded up to multiples of %d bytes: the plan fits, but may recompute more.",
-        COMPILE_MEMORY_LIMIT,
-        unit,
-    )
-    return solve_knapsack([-(-s // unit) for s in sizes], runtimes, capacity // unit)
+    except (MemoryError, WorkLimitError) as error:
+        log.warning(
+            "An exact activation memory plan takes too much %s to solve. Sizes are "
+            "rounded up to a grid: the plan fits, but may recompute more.",
+            "memory" if isinstance(error, MemoryError) else "time",
+        )
+    return _solve_on_a_grid(sizes, runtimes, capacity)
 
 
 def exact_knapsack(

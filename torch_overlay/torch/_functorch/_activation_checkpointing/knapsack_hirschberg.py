@@ -3,6 +3,7 @@
 This module checks and quantizes the arguments; ``knapsack_internals`` solves.
 """
 
+import itertools
 import math
 import numbers
 import operator
@@ -10,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .knapsack_internals.core import solve
+from .knapsack_internals.limits import Limits
 
 
 # The grid of ``dp_knapsack``: sizes are rounded to the nearest 1 / GRID.
@@ -74,7 +76,8 @@ def as_solver_result(
     runtime: list[float], saved: list[int]
 ) -> tuple[float, list[int], list[int]]:
     """The triple that the partitioner expects from a solver."""
-    recomputable = sorted(set(range(len(runtime))).difference(saved), reverse=True)
+    everything = reversed(range(len(runtime)))
+    recomputable = list(itertools.filterfalse(set(saved).__contains__, everything))
     total = sum(map(runtime.__getitem__, saved))
     # A float, as from the other solvers, unless that would round an integer sum.
     return float(total) if total < 2**53 else total, saved, recomputable
@@ -86,6 +89,7 @@ def solve_knapsack(
     capacity: float,
     *,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    work_limit: float = math.inf,
 ) -> list[int]:
     """Choose the items of the highest total value that weigh at most ``capacity``.
 
@@ -100,6 +104,8 @@ def solve_knapsack(
         capacity: At least 0; may be infinite.
         memory_limit: The most bytes that the DP rows may take, 1 GiB by default.
             The O(n) lists that describe the items are not counted.
+        work_limit: The most work on those rows, in steps of roughly a nanosecond.
+            It is a count, so the outcome is the same on any machine.
 
     Returns:
         The chosen indices, ascending.
@@ -107,6 +113,7 @@ def solve_knapsack(
     Raises:
         ValueError: A number is out of range, or the lengths differ.
         MemoryError: The rows would pass ``memory_limit``. They are not allocated.
+        WorkLimitError: No optimum was proved within ``work_limit``.
     """
     sizes, worths, capacity = _checked(
         ("weights", "values", "capacity"), weights, values, capacity
@@ -115,7 +122,8 @@ def solve_knapsack(
     if whole != sizes:
         index = operator.indexOf(map(operator.eq, whole, sizes), False)
         raise ValueError(f"weights[{index}] must be a whole number, got {sizes[index]}")
-    return solve(whole, worths, int(min(capacity, sum(whole))), memory_limit)
+    limits = Limits(memory_limit, work_limit)
+    return solve(whole, worths, int(min(capacity, sum(whole))), limits)
 
 
 def dp_knapsack_sliding_hirschberg(
@@ -138,9 +146,8 @@ def dp_knapsack_sliding_hirschberg(
     sizes, runtimes, max_memory = _checked(
         ("memory", "runtime", "max_memory"), memory, runtime, max_memory
     )
-    try:
-        weights = [round(size * GRID) for size in sizes]
-    except OverflowError:
-        weights = list(map(_on_grid, sizes))
+    rounded = {size: _on_grid(size) for size in set(sizes)}  # layers repeat
+    weights = list(map(rounded.__getitem__, sizes))
     capacity = sum(weights) if max_memory == math.inf else _on_grid(max_memory)
-    return as_solver_result(runtimes, solve(weights, runtimes, capacity, memory_limit))
+    limits = Limits(memory_limit, math.inf)
+    return as_solver_result(runtimes, solve(weights, runtimes, capacity, limits))

@@ -21,6 +21,7 @@ from collections.abc import Iterator, Sequence
 
 from .bits import solve_subset_sum, subset_sum_bytes
 from .bounds import cardinality_bound, Item, Relaxation
+from .limits import Limits
 from .reduction import Reduction, sift
 from .rows import best_split, fits_int64, INT64_ROOM, solve_with_table, Split
 from .short_row import Incumbent, Move, search_short_row
@@ -37,6 +38,8 @@ _BITS_PER_CELL = 16
 # A sparse row of k pieces has up to 2**k states. Each is touched on many steps of both
 # halves, and again in the trace back, which adds up to about this many dense cells.
 _CELLS_PER_STATE = 2000
+# One pass of plain Python over an item, in dense cells.
+_CELLS_PER_ITEM = 2000
 # (size, skew) of the first cores. A skew of 1 takes the cheapest moves. Those tend to
 # weigh alike, and an exact fill needs variety, so a higher skew samples all of them.
 _FIRST_CORES = ((28, 1), (32, 4), (42, 6))
@@ -89,11 +92,12 @@ class _Core:
         dense_work = cells // _BITS_PER_CELL if self.is_subset_sum else cells
         return min(self._sparse_work(), dense_work)
 
-    def solve_at_once(self, memory_limit: int) -> list[int] | None:
+    def solve_at_once(self, limits: Limits) -> list[int] | None:
         """An optimum, if there is a way to it that needs no split."""
-        if self.fits_bits(memory_limit):
+        if self.fits_bits(limits.memory):
+            limits.spend(len(self.pieces) * self.capacity // _BITS_PER_CELL)
             return solve_subset_sum(self.weights, self.capacity)
-        if self.fits_table(memory_limit):
+        if self.fits_table(limits.memory):
             return solve_with_table(self.pieces, self.capacity)
         return None
 
@@ -101,12 +105,12 @@ class _Core:
         taken = set(chosen)
         return [m for i, m in enumerate(self.moves) if (i in taken) == (m[1] > 0)]
 
-    def solve_halves(self, split: Split, memory_limit: int) -> list[int]:
+    def solve_halves(self, split: Split, limits: Limits) -> list[int]:
         chosen: list[int] = []
         for half, (capacity, value) in zip(self.halves, (split[:2], split[2:])):
             usable = [i for i in sorted(half) if self.pieces[i][0] <= capacity]
             items = [(*self.pieces[i], 1) for i in usable]
-            counts = _best_counts(items, capacity, memory_limit, optimum=value)
+            counts = _best_counts(items, capacity, limits, optimum=value)
             chosen += itertools.compress(usable, counts)
         return chosen
 
@@ -146,28 +150,29 @@ def _trial_cores(best: Incumbent, capacity: int) -> Iterator[_Core]:
         return
 
 
-def _widen(best: Incumbent, capacity: int, memory_limit: int) -> None:
+def _widen(best: Incumbent, capacity: int, limits: Limits) -> None:
     """Make ``best`` optimal by solving cores with long rows."""
     pending: tuple[_Core, Split] | None = None
     for core in _trial_cores(best, capacity):
+        limits.spend(len(best.counts) * _CELLS_PER_ITEM)
         target = best.value + 1 - core.fixed_value
-        if (chosen := core.solve_at_once(memory_limit)) is not None:
+        if (chosen := core.solve_at_once(limits)) is not None:
             if (value := sum(core.pieces[i][1] for i in chosen)) >= target:
                 pending, best.value = None, core.fixed_value + value
                 best.take(core.moves_made(chosen))
         elif split := best_split(
-            core.pieces, core.halves, core.capacity, target, memory_limit
+            core.pieces, core.halves, core.capacity, target, limits
         ):
             # Only the last improvement is traced back to its items.
             pending = core, split
             best.value = core.fixed_value + split.left_value + split.right_value
     if pending is not None:
         core, split = pending
-        best.take(core.moves_made(core.solve_halves(split, memory_limit)))
+        best.take(core.moves_made(core.solve_halves(split, limits)))
 
 
 def _best_counts(
-    items: Sequence[Item], capacity: int, memory_limit: int, optimum: int | None = None
+    items: Sequence[Item], capacity: int, limits: Limits, optimum: int | None = None
 ) -> list[int]:
     """How many copies of each item an optimum holds; ``items`` are by efficiency."""
     relaxation = Relaxation(items, capacity)
@@ -175,12 +180,12 @@ def _best_counts(
         return relaxation.counts
     best = Incumbent(relaxation, optimum)
     if not search_short_row(best, capacity):
-        _widen(best, capacity, memory_limit)
+        _widen(best, capacity, limits)
     return best.counts
 
 
 def _counts_with_cheapest_last(
-    items: Sequence[Item], capacity: int, memory_limit: int
+    items: Sequence[Item], capacity: int, limits: Limits
 ) -> list[int]:
     """Like ``_best_counts``, but leaves the least valuable items until last.
 
@@ -193,14 +198,14 @@ def _counts_with_cheapest_last(
     others = [item for item in items if item[1] != least]
     step = math.gcd(*(value for _, value, _ in others))
     if least * sum(items[index][2] for index in cheapest) >= step:
-        return _best_counts(items, capacity, memory_limit)
+        return _best_counts(items, capacity, limits)
     unit = math.gcd(*(weight for weight, _, _ in others))
     room = capacity // unit
     # Of equally valuable choices the lightest wins. The order by efficiency is kept.
     scaled = [(w // unit, v // step * (room + 1) - w // unit, n) for w, v, n in others]
     if sum(value * copies for _, value, copies in scaled) >= INT64_ROOM:
-        return _best_counts(items, capacity, memory_limit)
-    counts = _best_counts(scaled, room, memory_limit)
+        return _best_counts(items, capacity, limits)
+    counts = _best_counts(scaled, room, limits)
     capacity -= sum(item[0] * count for item, count in zip(others, counts))
     for index in cheapest:
         weight, _, copies = items[index]
@@ -210,24 +215,24 @@ def _counts_with_cheapest_last(
 
 
 def _solve_reduced(
-    weights: Sequence[int], values: Sequence[float], capacity: int, memory_limit: int
+    weights: Sequence[int], values: Sequence[float], capacity: int, limits: Limits
 ) -> list[int]:
     reduced = Reduction(weights, values, capacity)
-    counts = _counts_with_cheapest_last(reduced.items, reduced.capacity, memory_limit)
+    counts = _counts_with_cheapest_last(reduced.items, reduced.capacity, limits)
     return reduced.indices(counts)
 
 
 def solve(
-    weights: Sequence[int], values: Sequence[float], capacity: int, memory_limit: int
+    weights: Sequence[int], values: Sequence[float], capacity: int, limits: Limits
 ) -> list[int]:
     """The ascending indices of an optimum. The caller has checked the arguments."""
     if len(weights) < _LONG_LIST or max(sum(weights), sum(map(abs, values))) >= 2**53:
-        return _solve_reduced(weights, values, capacity, memory_limit)
+        return _solve_reduced(weights, values, capacity, limits)
     taken, in_doubt = sift(weights, values, min(capacity, 2**53))
     chosen = _solve_reduced(
         [weights[index] for index in in_doubt],
         [values[index] for index in in_doubt],
         capacity - sum(map(weights.__getitem__, taken)),
-        memory_limit,
+        limits,
     )
     return sorted(taken + [in_doubt[index] for index in chosen])

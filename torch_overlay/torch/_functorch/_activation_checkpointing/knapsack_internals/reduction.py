@@ -4,14 +4,13 @@ A model repeats its layers, so the partitioner's hundreds of items are copies of
 dozen, and matmuls that share an inner dimension tie exactly in value per byte.
 """
 
-import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._mode_utils import no_dispatch
 
 from .bounds import by_efficiency, Item
 
@@ -44,7 +43,7 @@ def sift(
     those before any Python object is made for them. Only the settled ones have to be
     right, so float64 will do, with a margin.
     """
-    with _disable_current_modes():
+    with no_dispatch():
         w, v = (
             torch.tensor(x, dtype=torch.float64, device="cpu")
             for x in (weights, values)
@@ -72,11 +71,13 @@ class Reduction:
     def __init__(
         self, weights: Sequence[int], values: Sequence[float], capacity: int
     ) -> None:
-        self._originals = list(zip(weights, values))
-        copies_of = Counter(self._originals)
-        self._free = {k: n for k, n in copies_of.items() if k[0] == 0 and k[1] > 0}
-        kinds = [k for k in copies_of if 0 < k[0] <= capacity and k[1] > 0]
-        copies = list(map(copies_of.__getitem__, kinds))
+        places = defaultdict(list)
+        for index, kind in enumerate(zip(weights, values)):
+            places[kind].append(index)
+        self._free = [i for k in places if k[0] == 0 and k[1] > 0 for i in places[k]]
+        kinds = [k for k in places if 0 < k[0] <= capacity and k[1] > 0]
+        indices = list(map(places.__getitem__, kinds))
+        copies = list(map(len, indices))
         sizes, unit = _without_gcd([weight for weight, _ in kinds])
         worths, _ = _without_gcd(_as_integers([value for _, value in kinds], copies))
         self.capacity = capacity // unit
@@ -84,7 +85,7 @@ class Reduction:
         items = list(zip(sizes, worths, copies))
         order = by_efficiency(items, self.capacity)
         self.items: list[Item] = list(map(items.__getitem__, order))
-        self._kinds = list(map(kinds.__getitem__, order))
+        self._indices = list(map(indices.__getitem__, order))
         # (host, guest, how many of the host the guest is worth, copies of the guest)
         self._merges: list[tuple[int, int, int, int]] = []
         if 2 * len(kinds) <= sum(copies):
@@ -115,11 +116,7 @@ class Reduction:
         for host, guest, times, copies in reversed(self._merges):
             counts[guest] = min(copies, counts[host] // times)
             counts[host] -= times * counts[guest]
-        wanted = dict(itertools.compress(zip(self._kinds, counts), counts))
-        wanted.update(self._free)
-        saved = []
-        for index, kind in enumerate(self._originals):
-            if count := wanted.get(kind):
-                wanted[kind] = count - 1
-                saved.append(index)
-        return saved
+        saved = self._free.copy()
+        for indices, count in zip(self._indices, counts):
+            saved += indices[:count]
+        return sorted(saved)

@@ -7,12 +7,16 @@ items could still reach the target.
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
+import itertools
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._mode_utils import no_dispatch
+
+from .limits import Limits
 
 
 # (weight, value) of an item that is taken whole or not at all.
@@ -24,12 +28,17 @@ INT64_ROOM = 2**61
 _CELLS_PER_BREAKPOINT = 48
 # The fixed cost of the tensor ops in one sparse step, in dense cells.
 _SPARSE_STEP_CELLS = 2**16
+# The time of a breakpoint in Python integers, in dense cells.
+_CELLS_PER_PYTHON_BREAKPOINT = 1000
 # Working memory per breakpoint in one step, temporaries included.
 _BREAKPOINT_BYTES = 160
 _PYTHON_BREAKPOINT_BYTES = 512
-# Dense rows are updated in chunks, so that the temporary stays in cache.
-_CHUNK = 2**17
-_TRIM_EVERY = 8
+# Dense rows are updated in chunks of this many bytes a thread, which stay in its cache.
+_CHUNK_BYTES = 2**18
+# Lookups make several int64 temporaries, for this many cells a thread at a time.
+_LOOKUPS = 2**15
+# A row is trimmed this seldom, unless it is sparse and has more than a few states.
+_TRIM_EVERY, _FEW_BREAKPOINTS = 8, 256
 _TRIM_BLOCKS = 256
 
 
@@ -42,20 +51,46 @@ class Split(NamedTuple):
     right_value: int
 
 
-def _reserve(needed: int, limit: int) -> None:
-    if needed > limit:
-        raise MemoryError(
-            f"this knapsack needs more working memory than memory_limit={limit} "
-            "bytes; raise memory_limit, or round the weights to a coarser unit"
-        )
-
-
 def _tensor(data: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.tensor(data, dtype=dtype, device="cpu")
 
 
-def _cell_type(pieces: Sequence[Piece]) -> torch.dtype:
-    return torch.int32 if sum(v for _, v in pieces) < 2**31 else torch.int64
+def _lookups() -> int:
+    return _LOOKUPS * torch.get_num_threads()
+
+
+def _narrowest(highest: int) -> torch.dtype:
+    kinds = torch.int8, torch.int16, torch.int32
+    return next((k for k in kinds if highest <= torch.iinfo(k).max), torch.int64)
+
+
+class _Encoding(NamedTuple):
+    """A dense row's cell holds its value less ``rate`` times its weight.
+
+    Rows are long where values follow weights closely, since no bound then helps. Just
+    there, little is left of a value, and narrow cells slide several times faster.
+    """
+
+    rate: int
+    # A cell below this is one that no subset weighs.
+    lowest: int
+    empty: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(pieces: Sequence[Piece], rate: int) -> "_Encoding":
+        rests = [value - rate * weight for weight, value in pieces]
+        lowest, spread = sum(r for r in rests if r < 0), sum(map(abs, rests))
+        # An empty cell takes part in the sums too, so it starts this far down.
+        return _Encoding(rate, lowest, -spread - 1, _narrowest(spread - lowest + 1))
+
+    @staticmethod
+    def best(pieces: Sequence[Piece]) -> "_Encoding":
+        weight, value = map(sum, zip((0, 0), *pieces))
+        rates = 0, round(value / (weight or 1))
+        return min(
+            (_Encoding.of(pieces, r) for r in rates), key=lambda e: e.dtype.itemsize
+        )
 
 
 class _Outlook:
@@ -127,42 +162,45 @@ class _SparseRow:
         self.weights = self.weights.index_select(0, kept)
         self.values = self.values.index_select(0, kept)
 
-    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return zip(self.weights.split(_CHUNK), self.values.split(_CHUNK))
+    def between(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """The weights in [start, stop), and the best value at each."""
+        first, last = torch.searchsorted(self.weights, _tensor([start, stop])).tolist()
+        return self.weights[first:last], self.values[first:last]
 
-    def at(self, capacities: Tensor) -> Tensor:
-        index = torch.searchsorted(self.weights, capacities, right=True) - 1
-        return self.values[index].masked_fill_(index < 0, -INT64_ROOM)
+    def cuts(self) -> list[int]:
+        return self.weights[:: _lookups()].tolist()
 
 
 class _DenseRow:
-    """One cell per capacity from ``origin`` on, of which [low, high) are in use."""
+    """One cell for each exact weight from ``origin`` on. [low, high) are in use."""
 
-    def __init__(self, row: _SparseRow, size: int, dtype: torch.dtype) -> None:
-        self.origin = int(row.weights[0])
+    def __init__(self, row: _SparseRow, size: int, encoding: _Encoding) -> None:
+        self.origin, self.encoding = int(row.weights[0]), encoding
         self.low, self.high = 0, int(row.weights[-1]) - self.origin + 1
-        self.cells = torch.empty(size, dtype=dtype, device="cpu")
-        self.scratch = self.cells.new_empty(min(size, _CHUNK))
-        rises = row.values.diff(prepend=row.values.new_zeros(1)).to(dtype)
-        in_use = self.cells[: self.high].zero_()
-        in_use.scatter_(0, row.weights - self.origin, rises).cumsum_(0)
+        self.cells = torch.empty(size, dtype=encoding.dtype, device="cpu")
+        chunk = _CHUNK_BYTES * torch.get_num_threads() // encoding.dtype.itemsize
+        self.scratch = self.cells.new_empty(min(size, chunk))
+        rests = (row.values - encoding.rate * row.weights).to(encoding.dtype)
+        in_use = self.cells[: self.high].fill_(encoding.empty)
+        in_use.scatter_(0, row.weights - self.origin, rests)
 
-    def nbytes(self) -> int:
-        return self.cells.nbytes
-
-    def _capacities(self, start: int, stop: int, step: int = 1) -> Tensor:
+    def _weights(self, start: int, stop: int, step: int = 1) -> Tensor:
         return torch.arange(self.origin + start, self.origin + stop, step, device="cpu")
 
+    def _decode(self, cells: Tensor, weights: Tensor) -> Tensor:
+        values = torch.add(cells, weights, alpha=self.encoding.rate)
+        return values.masked_fill_(cells < self.encoding.lowest, -INT64_ROOM)
+
     def add(self, weight: int, value: int, capacity: int) -> None:
-        cells, first = self.cells, self.low + weight
+        cells, first, chunk = self.cells, self.low + weight, len(self.scratch)
         high = min(self.high + weight, capacity - self.origin + 1)
-        if high > self.high:
-            cells[self.high : high] = cells[self.high - 1]
-            self.high = high
-        gain = cells.new_tensor(value)  # a Python number would be converted per chunk
+        cells[self.high : high] = self.encoding.empty
+        self.high = high
+        # A Python number would be converted for each chunk.
+        gain = cells.new_tensor(value - self.encoding.rate * weight)
         # Top down: a chunk then reads only cells that do not hold this piece yet.
-        for stop in range(high, first, -_CHUNK):
-            start = max(stop - _CHUNK, first)
+        for stop in range(high, first, -chunk):
+            start = max(stop - chunk, first)
             taken, target = self.scratch[: stop - start], cells[start:stop]
             torch.add(cells[start - weight : stop - weight], gain, out=taken)
             torch.maximum(target, taken, out=target)
@@ -170,24 +208,32 @@ class _DenseRow:
     def prune(self, outlook: _Outlook) -> bool:
         # A block is judged by its lowest weight together with its highest value.
         step = (self.high - self.low) // _TRIM_BLOCKS + 1
-        starts = self._capacities(self.low, self.high, step)
-        hopeful = outlook.promising(starts, self.at(starts + (step - 1)), reached=False)
-        blocks = hopeful.nonzero()[:, 0].tolist()
+        last = self.high - (self.high - self.low - 1) % step - 1
+        tops = self.cells[self.low : last].view(-1, step).amax(1)
+        tops = torch.cat([tops, self.cells[last : self.high].amax(0, keepdim=True)])
+        starts = self._weights(self.low, self.high, step)
+        values = self._decode(tops, starts + (step - 1))
+        blocks = outlook.promising(starts, values, False).nonzero()[:, 0].tolist()
         if blocks:
             self.high = min(self.high, self.low + (blocks[-1] + 1) * step)
             self.low += blocks[0] * step
         return bool(blocks)
 
-    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        step = _CHUNK // 4  # a lookup makes several int64 temporaries
-        for start in range(self.low, self.high, step):
-            stop = min(start + step, self.high)
-            yield self._capacities(start, stop), self.cells[start:stop].long()
+    def nbytes(self) -> int:
+        return self.cells.nbytes
 
-    def at(self, capacities: Tensor) -> Tensor:
-        index = capacities - self.origin
-        values = self.cells.index_select(0, index.clamp(self.low, self.high - 1))
-        return values.long().masked_fill_(index < self.low, -INT64_ROOM)
+    def between(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """The weights in [start, stop), and the best value at each."""
+        start = min(max(start - self.origin, self.low), self.high)
+        stop = max(min(stop - self.origin, self.high), start)
+        weights = self._weights(start, stop)
+        return weights, self._decode(self.cells[start:stop], weights)
+
+    def cuts(self) -> list[int]:
+        return list(range(self.origin + self.low, self.origin + self.high, _lookups()))
+
+
+_Row = _SparseRow | _DenseRow
 
 
 def _slide(
@@ -195,37 +241,70 @@ def _slide(
     half: Sequence[int],
     outlook: _Outlook,
     held: int,
-    memory_limit: int,
-) -> _SparseRow | _DenseRow | None:
+    limits: Limits,
+) -> _Row | None:
     """The row of ``half``, or None if no state of it can reach the target.
 
-    ``held`` bytes of ``memory_limit`` are taken already.
+    ``held`` bytes of the limit on memory are taken already.
     """
     capacity = outlook.capacity
-    dtype = _cell_type([pieces[i] for i in half])
+    encoding = _Encoding.best([pieces[i] for i in half])
+    cell_bytes = encoding.dtype.itemsize
     weight_left = sum(pieces[i][0] for i in half)
-    row: _SparseRow | _DenseRow = _SparseRow()
+    row: _Row = _SparseRow()
     for step, index in enumerate(half):
         weight, value = pieces[index]
         if isinstance(row, _SparseRow):
             low, high = int(row.weights[0]), int(row.weights[-1])
             count, size = len(row.weights), min(high + weight_left, capacity) - low + 1
-            width = min(high + weight, capacity) - low
+            dense_work = (min(high + weight, capacity) - low) * cell_bytes // 8
+            sparse_work = count * _CELLS_PER_BREAKPOINT + _SPARSE_STEP_CELLS
+            beside = _CHUNK_BYTES * torch.get_num_threads() + 3 * row.nbytes()
             if (
-                width < count * _CELLS_PER_BREAKPOINT + _SPARSE_STEP_CELLS
-                and (size + min(size, _CHUNK) * 4) * dtype.itemsize + 3 * row.nbytes()
-                <= memory_limit - held
+                dense_work < sparse_work
+                and held + size * cell_bytes + beside <= limits.memory
             ):
-                row = _DenseRow(row, size, dtype)
+                row = _DenseRow(row, size, encoding)
             else:
-                _reserve(held + count * _BREAKPOINT_BYTES, memory_limit)
+                limits.reserve(held + count * _BREAKPOINT_BYTES)
+                limits.spend(sparse_work)
+        limits.spend(_SPARSE_STEP_CELLS + len(pieces))
+        if isinstance(row, _DenseRow):
+            limits.spend((row.high - row.low) * cell_bytes // 8)
         row.add(weight, value, capacity)
         weight_left -= weight
         outlook.see(index)
-        due = isinstance(row, _SparseRow) or step % _TRIM_EVERY == 0
-        if due and not row.prune(outlook):
+        is_long = isinstance(row, _SparseRow) and len(row.weights) > _FEW_BREAKPOINTS
+        if (is_long or step % _TRIM_EVERY == 0) and not row.prune(outlook):
             return None
     return row
+
+
+def _meet(left: _Row, right: _Row, capacity: int, target: int) -> Split | None:
+    """Go up the right row and down the left one, a stretch of weights at a time."""
+    cuts = {0, capacity + 1, *right.cuts(), *(capacity + 1 - c for c in left.cuts())}
+    best, lighter = None, -INT64_ROOM
+    for start, stop in itertools.pairwise(sorted(cuts)):
+        weights, values = left.between(capacity + 1 - stop, capacity + 1 - start)
+        others, worths = right.between(start, stop)
+        top = max(lighter, int(worths.amax())) if len(worths) else lighter
+        if len(weights) and int(values.amax()) + top >= target:
+            # The best of the right row within each weight, led by that of all before.
+            worths = torch.cat([_tensor([lighter]), worths]).cummax(0).values
+            if isinstance(right, _DenseRow) and len(others):
+                places = (capacity + 1 - int(others[0]) - weights).clamp_(
+                    0, len(others)
+                )
+            else:
+                places = torch.searchsorted(others, capacity - weights, right=True)
+            totals = worths.index_select(0, places).add_(values)
+            if (total := int(totals.amax())) >= target:
+                index = int(totals.argmax())
+                weight, value = int(weights[index]), int(values[index])
+                best = Split(weight, value, capacity - weight, total - value)
+                target = total + 1
+        lighter = top
+    return best
 
 
 def _split_tensors(
@@ -233,27 +312,19 @@ def _split_tensors(
     halves: tuple[Sequence[int], Sequence[int]],
     capacity: int,
     target: int,
-    memory_limit: int,
+    limits: Limits,
 ) -> Split | None:
     rows, held = [], 0
     for half in halves:
         outlook = _Outlook(pieces, capacity, target)
-        row = _slide(pieces, half, outlook, held, memory_limit)
+        row = _slide(pieces, half, outlook, held, limits)
         if row is None:
             return None
         rows.append(row)
         target = outlook.target
         held += row.nbytes()
-    left, right = rows
-    best = None
-    for weights, values in left.chunks():
-        totals = right.at(capacity - weights).add_(values)
-        if (total := int(totals.amax())) >= target:
-            index = int(totals.argmax())
-            weight, value = int(weights[index]), int(values[index])
-            best = Split(weight, value, capacity - weight, total - value)
-            target = total + 1
-    return best
+    limits.spend(held * 4)
+    return _meet(rows[0], rows[1], capacity, target)
 
 
 def _split_lists(
@@ -261,14 +332,15 @@ def _split_lists(
     halves: tuple[Sequence[int], Sequence[int]],
     capacity: int,
     target: int,
-    memory_limit: int,
+    limits: Limits,
 ) -> Split | None:
     """The same split in Python integers, for sums that int64 cannot hold."""
     rows = []
     for half in halves:
         row = [(0, 0)]
         for weight, value in (pieces[i] for i in half):
-            _reserve(2 * len(row) * _PYTHON_BREAKPOINT_BYTES, memory_limit)
+            limits.reserve(2 * len(row) * _PYTHON_BREAKPOINT_BYTES)
+            limits.spend(len(row) * _CELLS_PER_PYTHON_BREAKPOINT)
             merged = row + [(w + weight, v + value) for w, v in row]
             row = []
             for w, v in sorted(merged, key=lambda state: (state[0], -state[1])):
@@ -293,7 +365,7 @@ def best_split(
     halves: tuple[Sequence[int], Sequence[int]],
     capacity: int,
     target: int,
-    memory_limit: int,
+    limits: Limits,
 ) -> Split | None:
     """Share ``capacity`` between two halves of ``pieces`` for the highest value.
 
@@ -301,26 +373,33 @@ def best_split(
     order to visit. Returns None if the optimum is below ``target``.
     """
     split = _split_tensors if fits_int64(pieces) else _split_lists
-    with _disable_current_modes():
-        return split(pieces, halves, capacity, target, memory_limit)
+    with no_dispatch(), torch.inference_mode():
+        return split(pieces, halves, capacity, target, limits)
 
 
 def solve_with_table(pieces: Sequence[Piece], capacity: int) -> list[int]:
     """The indices of an optimum, from one row and one byte per piece and capacity."""
-    width = capacity + 1
-    decisions = bytearray(len(pieces) * width)
-    with _disable_current_modes():
+    # A row need only reach the weight seen so far, so light pieces go first.
+    order = sorted(range(len(pieces)), key=pieces.__getitem__)
+    order = [index for index in order if pieces[index][0] <= capacity]
+    weights, values = ([pieces[index][k] for index in order] for k in (0, 1))
+    widths = [min(total, capacity) + 1 for total in itertools.accumulate(weights)]
+    starts = [0, *itertools.accumulate(map(operator.sub, widths, weights))]
+    decisions = bytearray(starts[-1] + 1)
+    with no_dispatch(), torch.inference_mode():
         table = torch.frombuffer(decisions, dtype=torch.bool)
-        row = torch.zeros(width, dtype=_cell_type(pieces), device="cpu")
-        for index, (weight, value) in enumerate(pieces):
-            if weight < width:
-                taken, target = row[:-weight] + value, row[weight:]
-                start = index * width
-                torch.gt(taken, target, out=table[start + weight : start + width])
-                torch.maximum(target, taken, out=target)
+        row = torch.zeros(capacity + 1, dtype=_narrowest(sum(values)), device="cpu")
+        gains, filled = row.new_tensor(values).unbind(), 1
+        for weight, gain, width, start in zip(weights, gains, widths, starts):
+            if filled < width:
+                row[filled:width], filled = row[filled - 1], width
+            taken, target = row[: width - weight] + gain, row[weight:width]
+            torch.gt(taken, target, out=table[start : start + width - weight])
+            torch.maximum(target, taken, out=target)
     chosen = []
-    for index in reversed(range(len(pieces))):
-        if decisions[index * width + capacity]:
+    for index, weight, width, start in reversed([*zip(order, weights, widths, starts)]):
+        capacity = min(capacity, width - 1)
+        if capacity >= weight and decisions[start + capacity - weight]:
             chosen.append(index)
-            capacity -= pieces[index][0]
+            capacity -= weight
     return chosen

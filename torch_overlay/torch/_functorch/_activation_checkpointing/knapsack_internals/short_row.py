@@ -84,7 +84,7 @@ class Incumbent:
 
 def _longest_short_row(capacity: int) -> int:
     """The length at which tensors overtake lists: later if they would be wide."""
-    return 48 if capacity <= 2**15 else 1000
+    return 128 if capacity <= 2**15 else 400
 
 
 def search_short_row(best: Incumbent, capacity: int) -> bool:

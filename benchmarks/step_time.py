@@ -1,0 +1,112 @@
+"""Time a step at the peaks that other policies reach: ``make bench-time``."""
+
+import argparse
+import copy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch_knapsack
+
+
+torch_knapsack.activate()
+
+import torch  # noqa: E402
+from torch._functorch._activation_checkpointing.peak_planner import PeakPlanner  # noqa: E402
+
+from torch_knapsack.measure import peak_bytes  # noqa: E402
+
+from . import models, step_time_report  # noqa: E402
+from .common import save_results  # noqa: E402
+from .compiling import compiled_step, paired_ratio, taking_turns  # noqa: E402
+from .fake_compile import at_the_partitioner  # noqa: E402
+
+
+STOCK_BUDGETS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7)
+
+
+def best_stock_budget(build: Callable[[], models.Workload]) -> float:
+    """The one with the lowest estimated peak. Compiling them all takes too long."""
+    peaks = {}
+
+    def visit(joint: Any) -> None:
+        space = PeakPlanner(joint).space
+        for budget in STOCK_BUDGETS:
+            saved = joint.named(joint.copy().plan_at(budget).saved)
+            peaks[budget] = space.option(saved).footprint.peak()
+
+    at_the_partitioner(build, visit)
+    return min(reversed(STOCK_BUDGETS), key=peaks.__getitem__)
+
+
+def measure(name: str, backend: str, rounds: int) -> list[dict[str, Any]]:
+    budget = best_stock_budget(models.PEAK_MODELS[name])
+    torch.manual_seed(0)
+    original, batch = models.PEAK_MODELS[name]()
+    results: list[dict[str, Any]] = []
+    steps = []
+
+    def add(policy: str, blocks: dict[str, Any] | None = None, **settings: Any) -> int:
+        model = copy.deepcopy(original).train()
+        if blocks is not None:
+            models.checkpoint_blocks(model, **blocks)
+        result = {"model": name, "backend": backend, "policy": policy, **settings}
+        as_plan = PeakPlanner.as_plan
+
+        def note_estimate(planner: PeakPlanner, option: Any, *args: Any) -> Any:
+            result["estimated_slowdown"] = option.time / planner.space.default.time - 1
+            return as_plan(planner, option, *args)
+
+        with mock.patch.object(PeakPlanner, "as_plan", note_estimate):
+            step = compiled_step(
+                model, lambda: model(**batch).loss, backend, **settings
+            )
+        result["peak"] = peak_bytes(step)
+        print(result, file=sys.stderr, flush=True)
+        results.append(result)
+        steps.append(step)
+        return result["peak"]
+
+    add("default")
+    rivals = {
+        "checkpoint": add("checkpoint", {}),
+        "selective": add("selective", models.SAVING_MATMULS),
+        "stock": add("stock", activation_memory_budget=budget),
+    }
+    for rival, peak in rivals.items():
+        add(f"at {rival}", activation_memory_peak_limit=peak)
+    # A recompile here would time the default plan, not the policy.
+    with torch.compiler.set_stance("fail_on_recompile"):
+        times = dict(zip((r["policy"] for r in results), taking_turns(steps, rounds)))
+    for result, (policy, seconds) in zip(results, times.items()):
+        result["over_default"] = paired_ratio(seconds, times["default"])
+        result["over_rival"] = paired_ratio(seconds, times[policy.removeprefix("at ")])
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = list(models.PEAK_MODELS)
+    parser.add_argument("--models", nargs="*", choices=names, default=names)
+    parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("build/bench"),
+        help="the table and the plot cover all the results in this folder",
+    )
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    # Some layers of transformers set a global, which a checkpoint would refuse.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    for name in args.models:
+        results = measure(name, args.backend, args.rounds)
+        save_results(args.out, f"time-{args.backend}-{name}", results)
+    step_time_report.write(args.out, args.backend)
+
+
+if __name__ == "__main__":
+    main()
