@@ -7,7 +7,7 @@ from torch._functorch._activation_checkpointing.memory_model.simulator import Si
 from torch._functorch._activation_checkpointing.search.cuts import CutPoints
 from torch._functorch._activation_checkpointing.search.fill import (
     accept_candidates,
-    find_candidates,
+    CandidateFinder,
 )
 from torch._functorch._activation_checkpointing.search.frontier import PeakSearch
 from torch.testing._internal.common_utils import run_tests, TestCase
@@ -28,7 +28,7 @@ class TestPlanSearch(TestCase):
     def test_the_room_goes_to_the_costliest_op(self):
         graph, layers = chain([10, 1, 10, 1, 50], [5, 1, 9, 1, 1])
         estimate = Simulator(graph)(frozenset(layers[1::2]))
-        candidates = find_candidates(graph, estimate, flops_only=True)
+        candidates = CandidateFinder(graph)(estimate, flops_only=True)
         taken = accept_candidates(candidates, estimate, estimate.peak + 10)
         self.assertEqual({b for c in taken for b in c.buffers}, {layers[2], layers[4]})
 

@@ -226,6 +226,10 @@ class PlanSpace:
                 self._measured[key] = option.footprint
         return self._measured.get(key, option.footprint)
 
+    def floor(self) -> int:
+        """The lowest estimated peak, of any form of the graph."""
+        return min(self.search(model).lowest().peak for model in self.models())
+
     def lowest(self) -> Option:
         """The plan with the lowest real peak, among the lowest few by estimate."""
         frontier = self.frontier()
@@ -256,7 +260,7 @@ class PlanSpace:
         options, is_a_link = [], self._is_a_link()
         for model in self.models():
             search = self.search(model)
-            lowest = self._scored(model, search.frontier()[0])
+            lowest = self._scored(model, search.lowest())
             bare = self._scored(model, search.score(frozenset()))
             is_block = bare.footprint.peak() <= _BLOCK_PEAK * lowest.footprint.peak()
             options.append(bare if is_block and is_a_link else lowest)

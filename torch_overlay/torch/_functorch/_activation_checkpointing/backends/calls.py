@@ -42,6 +42,8 @@ class Call(NamedTuple):
     ) -> Call:
         def describe(value: Any) -> Any:
             if isinstance(value, Node):
+                if isinstance(tensor := value.meta.get("val"), torch.Tensor):
+                    return sizes.spec_of_value(tensor)
                 return _map(describe, value.meta.get("val", UNKNOWN))
             if isinstance(value, torch.Tensor):
                 return sizes.spec(value)
@@ -55,7 +57,7 @@ class Call(NamedTuple):
 
     @classmethod
     def of_node(cls, sizes: Sizes, node: Node) -> Call:
-        return cls.of(sizes, node.target, node.args, node.kwargs, node.meta.get("val"))
+        return cls.of(sizes, node.target, node.args, node.kwargs, node)
 
     def map(self, fn: Callable[[Any], Any]) -> Call:
         """The call with ``fn`` applied to each argument and each result."""

@@ -87,6 +87,8 @@ class Sizes:
         # If set, the value of them all, even one whose op was merged with its twin.
         self._unhinted = 0
         self._known: dict[sympy.Expr, int] = {}
+        # By the identity of a node's value, which the copies of a graph share.
+        self._specs: dict[int, tuple[torch.Tensor, TensorSpec]] = {}
         for value in inputs:
             if isinstance(value, (torch.Tensor, torch.SymInt)):
                 for symbol in free_symbols(value):
@@ -134,7 +136,7 @@ class Sizes:
         """These sizes with the data-dependent ones at 2; None if there are none."""
         unhinted = [s for s in self._data_dependent if not self._hint(s)]
         little = copy.copy(self)
-        little._known, little._unhinted = {}, 2
+        little._known, little._specs, little._unhinted = {}, {}, 2
         return little if unhinted else None
 
     def _value(self, symbol: sympy.Symbol) -> int:
@@ -171,6 +173,12 @@ class Sizes:
         stride = tuple(map(self.of, tensor.stride())) if strided else ()
         return TensorSpec(shape, stride, tensor.dtype, tensor.device)
 
+    def spec_of_value(self, value: torch.Tensor) -> TensorSpec:
+        """Like ``spec``, but remembered. That keeps ``value`` alive."""
+        if (known := self._specs.get(id(value))) is None:
+            known = self._specs[id(value)] = value, self.spec(value)
+        return known[1]
+
     def allocated(self, nbytes: int, device: torch.device) -> int:
         """What a block of ``nbytes`` takes from the device that is limited."""
         if device.type != self.device:
@@ -180,7 +188,5 @@ class Sizes:
 
     def bytes_of(self, node: Node) -> int:
         """What the node's results would take from that device, if none is a view."""
-        return sum(
-            self.allocated(self.of(value.numel()) * value.dtype.itemsize, value.device)
-            for value in tensors_of(node)
-        )
+        specs = map(self.spec_of_value, tensors_of(node))
+        return sum(self.allocated(spec.nbytes, spec.device) for spec in specs)

@@ -46,7 +46,7 @@ class Footprint(NamedTuple):
         return max(self.forward, self.backward) + int(other_calls * self.held)
 
 
-@dataclass
+@dataclass(eq=False)
 class Estimate:
     saved: Buffers  # only the buffers that the backward reads
     redone: dict[OpId, None]  # ascending
@@ -70,7 +70,12 @@ class Simulator:
         self._replays = {
             OpId(i): op.replay_bytes for i, op in enumerate(ops) if op.replay_bytes
         }
-        self._allocated = [graph.bytes_of(op.outputs) for op in ops]
+        # What ``_schedule`` reads of each op, unpacked once: it is the hottest loop.
+        self._facts = [
+            (op.inputs, op.outputs, graph.bytes_of(op.outputs), op.workspace, op.fusion)
+            for op in ops
+        ]
+        self._costs = [op.cost for op in ops]
         self._made_in_backward = {b for i in self._backward for b in ops[i].outputs}
         # What a backward op needs that has to be saved or rebuilt for it.
         self._activations = {
@@ -114,14 +119,14 @@ class Simulator:
         self, buffers: Iterable[BufferId], stop: Buffers, seen: set[OpId]
     ) -> list[OpId]:
         """The ops not yet ``seen`` that make ``buffers`` from ``stop``, ascending."""
-        ops, makers = self.graph.ops, self.graph.makers
+        inputs, makers = self._inputs, self.graph.makers
         found, stack = [], list(buffers)
         while stack:
             buffer = stack.pop()
             if (maker := makers[buffer]) not in seen and buffer not in stop:
                 seen.add(maker)
                 found.append(maker)
-                stack += ops[maker].inputs
+                stack += inputs[maker]
         found.sort()
         return found
 
@@ -143,9 +148,12 @@ class Simulator:
             own = [i for i in own if i in needed]
         order: list[OpId] = []
         seen = {INPUT, *own}
+        makers = graph.makers
         for index in own:
-            if not saved.issuperset(activations := self._activations[index]):
-                order += self._ancestors(activations, saved, seen)
+            for buffer in (activations := self._activations[index]):
+                if buffer not in saved and makers[buffer] not in seen:
+                    order += self._ancestors(activations, saved, seen)
+                    break
             order.append(index)
         return order + self._ancestors(graph.gradients, saved, seen)
 
@@ -158,44 +166,44 @@ class Simulator:
         inlined: dict[OpId, BufferId],
     ) -> Schedule:
         """``start`` bytes are held at first, ``given`` among them. ``kept`` stay."""
-        ops, sizes = self.graph.ops, self.graph.sizes
+        facts, sizes = self._facts, self.graph.sizes
         last_use: dict[BufferId, Position] = {}
-        # The bytes that are freed after each position, and those that it allocates.
-        freed, made = [0] * len(order), [0] * len(order)
-        workspaces = [0] * len(order)
-        loops_end = len(order)
-        for position in range(len(order) - 1, -1, -1):
-            index = order[position]
-            op = ops[index]
-            if index in inlined and (buffer := inlined[index]) not in kept:
-                end = last_use.get(buffer, position)
-                if not (op.fusion.only_if_adjacent and end > loops_end):
-                    for buffer in op.inputs:
+        # The bytes that are freed after each position, those that it allocates, and
+        # those that it holds beyond the ones before it while it runs.
+        freed, made, running = ([0] * len(order) for _ in range(3))
+        in_place = []
+        loops_end = position = len(order)
+        for index in reversed(order):
+            position -= 1
+            inputs, outputs, allocated, workspace, fusion = facts[index]
+            if index in inlined and outputs[0] not in kept:
+                end = last_use.get(outputs[0], position)
+                if not (fusion.only_if_adjacent and end > loops_end):
+                    for buffer in inputs:
                         if last_use.get(buffer, -1) < end:
                             last_use[buffer] = end
                     continue
-            if not op.fusion.is_loop:
+            if not fusion.is_loop:
                 loops_end = position
-            made[position], workspaces[position] = self._allocated[index], op.workspace
-            for buffer in op.outputs:
+            if fusion.in_place:
+                in_place.append(position)
+            made[position], running[position] = allocated, allocated + workspace
+            for buffer in outputs:
                 if buffer in given:  # a second copy, which nothing reads
                     freed[position] += sizes[buffer]
                 elif buffer not in kept:
                     freed[last_use.get(buffer, position)] += sizes[buffer]
-            for buffer in op.inputs:
+            for buffer in inputs:
                 if buffer not in last_use:
                     last_use[buffer] = position
         for buffer in given - kept:
             if buffer in last_use:
                 freed[last_use[buffer]] += sizes[buffer]
         before = itertools.accumulate(map(operator.sub, made, freed), initial=start)
-        if inlined:
-            made = [
-                0 if dead >= new and ops[index].fusion.in_place else new
-                for index, new, dead in zip(order, made, freed)
-            ]
-        memory = list(map(sum, zip(before, made, workspaces)))
-        return Schedule(order, memory, last_use)
+        for position in in_place if inlined else ():
+            if freed[position] >= made[position]:
+                running[position] -= made[position]
+        return Schedule(order, list(map(operator.add, before, running)), last_use)
 
     def _forward_schedule(self, saved: Buffers, start: int) -> Schedule:
         graph, bare = self.graph, self._bare_forward
@@ -245,6 +253,6 @@ class Simulator:
             held,
             max(start, self._at_the_end, *backward.memory),
         )
-        cost = sum(ops[index].cost for index in redone)
+        cost = sum(map(self._costs.__getitem__, again))
         peak = footprint.peak(self.other_calls)
         return Estimate(saved, redone, forward, backward, footprint, peak, cost)

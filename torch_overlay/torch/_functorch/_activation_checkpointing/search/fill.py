@@ -7,6 +7,7 @@ Few points bind, so the most overfull one is solved, and then the next.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -37,6 +38,7 @@ class Candidate(NamedTuple):
     buffers: list[BufferId]
     size: int
     gain: float
+    flops: int
     start: int
     stop: int
 
@@ -51,73 +53,96 @@ class _PostDominators(NamedTuple):
     of_buffer: dict[BufferId, OpId]
 
 
-def _post_dominators(graph: MemoryGraph, estimate: Estimate) -> _PostDominators:
-    ops, root = graph.ops, OpId(len(graph.ops))
-    of_op: dict[OpId, OpId] = {}
-    of_buffer = dict.fromkeys(graph.gradients, root)
-    for index in estimate.backward.order:
-        if ops[index].phase is not Phase.FORWARD:
+class CandidateFinder:
+    def __init__(self, graph: MemoryGraph) -> None:
+        self._graph, self._root = graph, OpId(len(graph.ops))
+        backward = (op for op in graph.ops if op.phase is Phase.BACKWARD)
+        read = graph.gradients.union(*(op.inputs for op in backward))
+        self._always_read = dict.fromkeys(read, self._root)
+        self._optional = set(graph.ops_in(Phase.HOISTABLE, Phase.ON_DEMAND))
+        # A sweep starts from one plan again and again.
+        self._ranked = functools.lru_cache(maxsize=8)(self._rank)
+
+    def _post_dominators(self, estimate: Estimate) -> _PostDominators:
+        ops, root, saved = self._graph.ops, self._root, estimate.saved
+        of_op: dict[OpId, OpId] = {}
+        of_buffer = self._always_read.copy()
+        for index in self._optional.intersection(estimate.backward.order):
             of_buffer.update(dict.fromkeys(ops[index].inputs, root))
 
-    def meet(a: OpId, b: OpId) -> OpId:
-        while a != b and root not in (a, b):
-            a, b = (of_op[a], b) if a < b else (a, of_op[b])
-        return max(a, b)
+        def meet(a: OpId, b: OpId) -> OpId:
+            while a != b:
+                if a == root or b == root:
+                    return root
+                a, b = (of_op[a], b) if a < b else (a, of_op[b])
+            return a
 
-    for index in reversed(estimate.redone):
-        parent = None
-        for buffer in ops[index].outputs:
-            if buffer in of_buffer and buffer not in estimate.saved:
-                user = of_buffer[buffer]
-                parent = user if parent is None else meet(parent, user)
-        of_op[index] = root if parent is None else parent
-        for buffer in ops[index].inputs:
-            of_buffer[buffer] = meet(of_buffer.get(buffer, index), index)
-    return _PostDominators(of_op, of_buffer)
+        for index in reversed(estimate.redone):
+            parent, op = None, ops[index]
+            for buffer in op.outputs:
+                if buffer in of_buffer and buffer not in saved:
+                    user = of_buffer[buffer]
+                    parent = user if parent is None else meet(parent, user)
+            of_op[index] = root if parent is None else parent
+            for buffer in op.inputs:
+                user = of_buffer.setdefault(buffer, index)
+                if user not in (index, root):
+                    of_buffer[buffer] = meet(user, index)
+        return _PostDominators(of_op, of_buffer)
 
+    def _rank(self, estimate: Estimate) -> tuple[list[Candidate], dict[OpId, OpId]]:
+        """Every redone op that could be saved, best first, and each one's parent."""
+        graph, root, saved = self._graph, self._root, estimate.saved
+        ops, sizes, last_use = graph.ops, graph.sizes, estimate.forward.last_use
+        parent_of, user_of = self._post_dominators(estimate)
+        gain: list[float] = [0] * (root + 1)
+        flops, released = [0] * (root + 1), [0] * (root + 1)
+        for buffer in saved:
+            released[user_of[buffer]] += sizes[buffer]
+        times = itertools.count(len(estimate.forward.order))
+        time_of = dict(zip(estimate.backward.order, times))
+        candidates = []
+        for index in estimate.redone:
+            op, parent = ops[index], parent_of[index]
+            gain[index] += op.cost
+            flops[index] += op.flops
+            gain[parent] += gain[index]
+            flops[parent] += flops[index]
+            released[parent] += released[index]
+            buffers, size, start = [], -released[index], time_of[index]
+            for buffer in op.outputs:
+                if buffer in user_of and buffer not in saved:
+                    buffers.append(buffer)
+                    size += sizes[buffer]
+                    start = min(start, last_use.get(buffer, -1) + 1)
+            if gain[index] > 0 and graph.savable.issuperset(buffers):
+                spared = gain[index], flops[index]
+                candidates.append(
+                    Candidate(
+                        index, buffers, max(size, 0), *spared, start, time_of[index]
+                    )
+                )
+        candidates.sort(key=lambda candidate: -candidate.gain / (candidate.size or 1))
+        return candidates, parent_of
 
-def find_candidates(
-    graph: MemoryGraph, estimate: Estimate, flops_only: bool
-) -> list[Candidate]:
-    """The redone ops that could be saved instead, no two of which overlap in gain."""
-    ops, sizes, root = graph.ops, graph.sizes, OpId(len(graph.ops))
-    parent_of, user_of = _post_dominators(graph, estimate)
-    gain: list[float] = [0] * (root + 1)
-    flops, released = [0] * (root + 1), [0] * (root + 1)
-    for buffer in estimate.saved:
-        released[user_of[buffer]] += sizes[buffer]
-    offset = len(estimate.forward.order)
-    time_of = {op: offset + p for p, op in enumerate(estimate.backward.order)}
-    candidates = []
-    for index in estimate.redone:
-        op, parent = ops[index], parent_of[index]
-        gain[index] += op.cost
-        flops[index] += op.flops
-        gain[parent] += gain[index]
-        flops[parent] += flops[index]
-        released[parent] += released[index]
-        if gain[index] <= 0 or (flops_only and not flops[index]):
-            continue
-        buffers = [b for b in op.outputs if b in user_of and b not in estimate.saved]
-        if graph.savable.issuperset(buffers):
-            size = max(sum(sizes[b] for b in buffers) - released[index], 0)
-            start = min(estimate.forward.last_use.get(b, -1) for b in buffers) + 1
-            candidates.append(
-                Candidate(index, buffers, size, gain[index], start, time_of[index])
-            )
-
-    candidates.sort(key=lambda candidate: -candidate.gain / max(candidate.size, 1))
-    chosen: dict[OpId, Candidate] = {}
-    above_chosen = {root: False}
-    for candidate in candidates:
-        path, index = [], candidate.op
-        while index not in above_chosen:
-            path.append(index)
-            index = parent_of[index]
-        if path and index not in chosen:
-            chosen[candidate.op] = candidate
-            above_chosen.update(dict.fromkeys(path, True))
-    return list(chosen.values())
+    def __call__(self, estimate: Estimate, flops_only: bool) -> list[Candidate]:
+        """The redone ops that could be saved instead, with no overlap in their gain."""
+        candidates, parent_of = self._ranked(estimate)
+        chosen: dict[OpId, Candidate] = {}
+        spoken_for = {self._root}
+        for candidate in candidates:
+            if (index := candidate.op) in spoken_for or (
+                flops_only and not candidate.flops
+            ):
+                continue
+            path = []
+            while index not in spoken_for:
+                path.append(index)
+                index = parent_of[index]
+            if index not in chosen:
+                chosen[candidate.op] = candidate
+                spoken_for.update(path)
+        return list(chosen.values())
 
 
 def accept_candidates(

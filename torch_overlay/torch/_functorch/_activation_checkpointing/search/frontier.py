@@ -9,20 +9,25 @@ plans that no other beats in both peak and cost. They come from four sources:
    cut points of the lowest peak, and the partitioner's leanest min-cut, evicted down to
    fit.
 3. Local search: single changes to the plans found so far, while an allowance of work
-   lasts. On a small graph this runs until nothing improves; a large one gets none.
+   lasts. On a small graph this runs until nothing improves.
 4. The plan that saves every matmul and nothing else, evicted down a little at a time.
    The knapsack solvers' plans are of this kind.
+
+Between two of those plans, a limit bisects: the lower plan is filled, and the higher is
+evicted. On a large graph, where no one choice matters much, that does as well alone. It
+then starts from the frontier's two ends, and sources 2 to 4 are left out.
 """
 
 from __future__ import annotations
 
 import bisect
+import functools
 from typing import NamedTuple, TYPE_CHECKING
 
 from ..memory_model.graph import Phase
 from ..memory_model.simulator import Simulator
 from .cuts import CutPoints
-from .fill import accept_candidates, find_candidates
+from .fill import accept_candidates, CandidateFinder
 
 
 if TYPE_CHECKING:
@@ -41,6 +46,8 @@ _FILL_ROUNDS = 3
 _EVICTION_ROUNDS = 4
 # These narrow the gap between two plans of the frontier to 3% of itself.
 _BISECTIONS = 5
+# A graph of this many ops is large. So many more bisections then make its frontier.
+_LARGE_GRAPH, _FIRST_BISECTIONS = 2500, 3
 # Cost falls steeply just above the lowest peak, so this power crowds the targets there.
 _SWEEP_SKEW = 1.5
 # A simulation is linear in the graph. Dividing these by the number of ops gives each of
@@ -57,6 +64,14 @@ class ScoredPlan(NamedTuple):
     footprint: Footprint
 
 
+class _Gap(NamedTuple):
+    """Two plans, and the peak above which a better one between them is looked for."""
+
+    below: Estimate
+    above: Estimate
+    floor: int
+
+
 class PeakSearch:
     def __init__(
         self,
@@ -68,10 +83,13 @@ class PeakSearch:
         self.graph = graph
         self._lean_plan = lean_plan
         self.estimate = Simulator(graph, other_calls)
+        self._candidates = CandidateFinder(graph)
         self.default = self.score(default_plan)
         # Peaks ascending and costs descending; all peaks are below the default's.
         self._frontier: list[ScoredPlan] = []
         self._searched = False
+        self._is_large = len(graph.ops) >= _LARGE_GRAPH
+        self._halves: dict[_Gap, tuple[_Gap, _Gap]] = {}
 
     @staticmethod
     def _as_plan(estimate: Estimate) -> ScoredPlan:
@@ -100,7 +118,7 @@ class PeakSearch:
         for flops_only in (True, False):
             margin = 0
             for _ in range(_FILL_ROUNDS):
-                candidates = find_candidates(self.graph, estimate, flops_only)
+                candidates = self._candidates(estimate, flops_only)
                 room = limit - margin
                 taken = accept_candidates(candidates, estimate, room, other_calls)
                 if not taken:
@@ -138,16 +156,22 @@ class PeakSearch:
             estimate = self.estimate(estimate.saved.difference(dropped))
         return estimate if estimate.peak <= limit else None
 
-    def _sweep(self) -> None:
+    @functools.cached_property
+    def _bases(self) -> list[Estimate]:
+        """Plans that save only cut points, the lowest first."""
         cuts = CutPoints(self.estimate)
         lowest = cuts.lowest_peak()
-        plans = dict.fromkeys(cuts.plan(lowest * factor) for factor in _CUT_PEAKS)
-        bases = [self.estimate(plan) for plan in plans if plan is not None]
-        bases.append(self.estimate(frozenset()))
-        base = min(bases, key=lambda base: base.peak)
+        plans = [cuts.plan(lowest * factor) for factor in _CUT_PEAKS] + [frozenset()]
+        bases = (
+            self.estimate(plan) for plan in dict.fromkeys(plans) if plan is not None
+        )
+        return sorted(bases, key=lambda base: base.peak)
+
+    def _sweep(self) -> None:
+        base, *_ = bases = self._bases
         lean = self.estimate(self._lean_plan())
         # The min-cut redoes costly ops that it does not know, such as CPU attention.
-        candidates = find_candidates(self.graph, lean, flops_only=True)
+        candidates = self._candidates(lean, flops_only=True)
         no_flops = self.estimate(lean.saved.union(*(o.buffers for o in candidates)))
         for estimate in (*bases, lean, no_flops):
             self._consider(estimate)
@@ -206,37 +230,70 @@ class PeakSearch:
                     tried.add(saved)
                     self._consider(self.estimate(saved))
 
+    def _halve(self, gap: _Gap) -> tuple[_Gap, _Gap]:
+        if gap not in self._halves:
+            below, above, floor = gap
+            probe = (floor + above.peak) // 2
+            # With no sweep, only the default plan has the min-cut's choices.
+            richer = self._whole_range.above if self._is_large else above
+            starts = filter(None, (below, self._evict(richer, probe)))
+            found = [self._fill(start, probe) for start in starts]
+            best = min(
+                (e for e in (below, *found) if e.peak >= below.peak),
+                key=lambda e: e.cost,
+            )
+            self._halves[gap] = (
+                _Gap(below, best, min(floor, best.peak - 1)),
+                _Gap(best, above, probe),
+            )
+        return self._halves[gap]
+
+    @functools.cached_property
+    def _whole_range(self) -> _Gap:
+        base, default = self._bases[0], self.estimate(self.default.saved)
+        lowest = self._fill(base, base.peak) if base.peak < default.peak else default
+        return _Gap(lowest, default, lowest.peak)
+
+    def lowest(self) -> ScoredPlan:
+        """The start of the frontier. On a large graph, that takes far less work."""
+        if self._is_large and self.graph.ops_in(Phase.FORWARD):
+            return self._as_plan(self._whole_range.below)
+        return self.frontier()[0]
+
     def frontier(self) -> list[ScoredPlan]:
         """From the lowest peak that was found up to the default plan."""
         if not self._searched and self.graph.ops_in(Phase.FORWARD):
             self._searched = True
-            self._sweep()
-            self._local_search()
-            self._evict_from_matmuls()
+            if self._is_large:
+                gaps = [self._whole_range]
+                for _ in range(_FIRST_BISECTIONS):
+                    gaps = [half for gap in gaps for half in self._halve(gap)]
+                for gap in gaps:
+                    self._consider(gap.below)
+            else:
+                self._sweep()
+                self._local_search()
+                self._evict_from_matmuls()
         return [*self._frontier, self.default]
 
     def best_under(self, limit: int) -> ScoredPlan | None:
         """The cheapest plan found whose peak is at most ``limit``."""
         if limit >= self.default.peak:
             return self.default
-        frontier = self.frontier()
-        place = bisect.bisect_right(frontier, limit, key=lambda plan: plan.peak)
-        if place == 0:
+        if limit < self.lowest().peak:
             return None
-        # Bisect the gap to the next plan. The probes depend on the limit only through
-        # the side taken, which keeps the peak monotone in the limit.
-        below, above = (self.estimate(p.saved) for p in frontier[place - 1 : place + 1])
-        floor = below.peak
-        for _ in range(_BISECTIONS):
-            probe = (floor + above.peak) // 2
-            starts = filter(None, (below, self._evict(above, probe)))
-            found = [self._fill(start, probe) for start in starts]
-            best = min(
-                (e for e in (below, *found) if e.peak >= below.peak),
-                key=lambda e: e.cost,
+        if self._is_large:
+            gap, bisections = self._whole_range, _FIRST_BISECTIONS + _BISECTIONS
+        else:
+            frontier = self.frontier()
+            place = bisect.bisect_right(frontier, limit, key=lambda plan: plan.peak)
+            below, above = (
+                self.estimate(p.saved) for p in frontier[place - 1 : place + 1]
             )
-            if best.peak <= limit:
-                below, floor = best, probe
-            else:
-                above, floor = best, min(floor, best.peak - 1)
-        return self._as_plan(below)
+            gap, bisections = _Gap(below, above, below.peak), _BISECTIONS
+        # The probes depend on the limit only through the side taken, which keeps the
+        # peak monotone in the limit.
+        for _ in range(bisections):
+            lower, upper = self._halve(gap)
+            gap = upper if upper.below.peak <= limit else lower
+        return self._as_plan(gap.below)

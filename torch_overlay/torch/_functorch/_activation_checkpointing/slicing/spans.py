@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from dataclasses import dataclass, field
@@ -130,12 +131,16 @@ class SpanFinder:
                 self._numel[node] = min(own, self._numel.get(base, own))
         self._taken: OrderedSet[Node] = OrderedSet()
         self._rules: dict[tuple[Node, int | None, Axis], Rule | None] = {}
+        # Each op is flooded over from many seeds, along many axes.
+        self._uses = functools.cache(self._uses_of)
+        self._reach = functools.cache(self._reach_of)
 
     def _rule(self, op: Node, slot: int | None, axis: Axis) -> Rule | None:
-        if op in self._taken or op.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
+        if op in self._taken:
             return None
         if (op, slot, axis) not in self._rules:
-            rule = rule_for(op, slot, axis)
+            is_kept = op.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
+            rule = None if is_kept else rule_for(op, slot, axis)
             tensors = [*operands(op), *results(op).values()] if rule else []
             sizes = {size for node in tensors for size in shape_of(node.meta["val"])}
             is_known = all(map(self._build.can_express, sizes))
@@ -144,30 +149,33 @@ class SpanFinder:
             self._rules[op, slot, axis] = rule if is_known and not sums else None
         return self._rules[op, slot, axis]
 
+    def _uses_of(self, value: Node, axis: Axis) -> list[tuple[Node, Rule]]:
+        """The ops that make and read ``value``, if they can slice it along ``axis``."""
+        uses: list[tuple[Node, int | None]] = [(producer(value), None)]
+        uses += [(u, operands(u).index(value)) for u in value.users if u.op != "output"]
+        return [(op, rule) for op, slot in uses if (rule := self._rule(op, slot, axis))]
+
+    def _reach_of(self, op: Node, rule: Rule) -> list[tuple[Node, Axis, int]]:
+        """The tensors that ``rule`` slices, with their numbers of elements."""
+        made = [(node, rule.results[i]) for i, node in results(op).items()]
+        return [
+            (node, axis, self._numel.get(node, 0))
+            for node, axis in (*zip(operands(op), rule.operands), *made)
+            if axis is not None and axis.dim != SUM
+        ]
+
     def _flood(self, seed: Node, axis: Axis, least: float) -> dict[Node, Rule]:
         """The ops that make and read the large tensors connected to ``seed``."""
         rules: dict[Node, Rule] = {}
         stack, seen = [(seed, axis)], {seed}
         while stack and len(rules) <= _MOST_OPS:
-            value, axis = stack.pop()
-            uses: list[tuple[Node, int | None]] = [(producer(value), None)]
-            uses += [
-                (u, operands(u).index(value)) for u in value.users if u.op != "output"
-            ]
-            for op, slot in uses:
-                if op in rules or not (rule := self._rule(op, slot, axis)):
-                    continue
-                rules[op] = rule
-                made = [(node, rule.results[i]) for i, node in results(op).items()]
-                for node, its_axis in (*zip(operands(op), rule.operands), *made):
-                    is_sliced = its_axis is not None and its_axis.dim != SUM
-                    if (
-                        is_sliced
-                        and node not in seen
-                        and self._numel.get(node, 0) >= least
-                    ):
-                        seen.add(node)
-                        stack.append((node, its_axis))  # type: ignore[arg-type]
+            for op, rule in self._uses(*stack.pop()):
+                if op not in rules and op not in self._taken:
+                    rules[op] = rule
+                    for node, its_axis, numel in self._reach(op, rule):
+                        if numel >= least and node not in seen:
+                            seen.add(node)
+                            stack.append((node, its_axis))
         return rules
 
     def _closed(
