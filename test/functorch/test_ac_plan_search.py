@@ -1,9 +1,11 @@
 # Owner(s): ["module: functorch"]
 import itertools
 import random
+from unittest import mock
 
 from ac_memory_utils import chain
 from torch._functorch._activation_checkpointing.memory_model.simulator import Simulator
+from torch._functorch._activation_checkpointing.search import frontier
 from torch._functorch._activation_checkpointing.search.cuts import CutPoints
 from torch._functorch._activation_checkpointing.search.fill import (
     accept_candidates,
@@ -40,6 +42,25 @@ class TestPlanSearch(TestCase):
         self.assertLess(peaks[0], peaks[-1] / 4)
         self.assertIsNone(search.best_under(peaks[0] - 1))
         self.assertIs(search.best_under(peaks[-1]), search.default)
+
+    def test_bisection_alone_serves_a_large_graph(self):
+        rng = random.Random(0)
+        costs = [rng.randint(1, 50) for _ in range(120)]
+        graph = chain([100, 300, 10] * 40, costs)[0]
+        thorough = search_of(graph)
+        with mock.patch.object(frontier, "_LARGE_GRAPH", 0):
+            search = PeakSearch(graph, graph.savable, lambda: self.fail("a min-cut"))
+        lowest = search.lowest()
+        self.assertEqual(lowest, search.frontier()[0])
+        self.assertLessEqual(lowest.peak, 1.05 * thorough.lowest().peak)
+        self.assertIsNone(search.best_under(lowest.peak - 1))
+        limits = range(lowest.peak, search.default.peak, 307)
+        plans = [search.best_under(limit) for limit in limits]
+        self.assertEqual([p.peak for p in plans], sorted(p.peak for p in plans))
+        for limit, plan in zip(limits, plans):
+            self.assertLessEqual(plan.peak, limit)
+            best = thorough.best_under(limit)
+            self.assertLessEqual(plan.cost, best.cost + 0.03 * sum(costs))
 
     def test_small_chains_reach_the_lowest_peak_of_all_plans(self):
         rng = random.Random(0)

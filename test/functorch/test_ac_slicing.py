@@ -4,8 +4,9 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import assert_same_step, measured_peak, train_step
+from ac_budget_utils import assert_same_step, measured_peak, record_graphs, train_step
 from torch._functorch._activation_checkpointing import plan_space
+from torch._functorch._activation_checkpointing.backends.costs import op_flops
 from torch._functorch._activation_checkpointing.planner import Planner
 from torch._functorch._activation_checkpointing.slicing import variants
 from torch.testing._internal.common_utils import (
@@ -225,6 +226,29 @@ class TestSlicing(TestCase):
         if not used:
             peak = measured_peak(lambda: step(compiled, *tensors))
             self.assertLess(peak, 1.5 * 2 * 131 * VOCABULARY * 4)
+
+    def test_returned_logits_are_saved_if_there_is_room(self):
+        x, y, w, _ = inputs()
+        size = 2 * 131 * VOCABULARY * 4
+
+        def model(x, w):
+            logits = x @ w.t()
+            return cross_entropy(logits, y), logits
+
+        want = torch.autograd.grad(model(x, w)[0], (x, w))
+        for copies, matmuls in ((3.9, 2), (2.5, 3)):
+            torch._dynamo.reset()
+            with (
+                torch._functorch.config.patch(
+                    activation_memory_peak_limit=int(copies * size)
+                ),
+                record_graphs() as graphs,
+            ):
+                loss, logits = torch.compile(model, backend="aot_eager")(x, w)
+            logits.detach().zero_()  # it is the caller's to overwrite
+            self.assertEqual(torch.autograd.grad(loss, (x, w)), want)
+            flops = sum(map(op_flops, graphs[-1].nodes))
+            self.assertEqual(flops, matmuls * 2 * x.numel() * VOCABULARY)
 
     @parametrize(
         "between", ["custom_op", "dropout", "row_mean", "cumsum", "checkpoint"]

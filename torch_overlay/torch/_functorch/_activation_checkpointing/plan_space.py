@@ -84,9 +84,12 @@ class PlanSpace:
     def search(self, model: GraphModel, other_calls: float = 0) -> PeakSearch:
         """``other_calls`` of the graph await their backward while one runs."""
         if (model, other_calls) not in self._searches:
+            fastest = model.buffers(model.joint.default_plan())
+            if model is not self.model:  # its loops may read a result
+                fastest |= model.graph.results & model.graph.savable
             self._searches[model, other_calls] = PeakSearch(
                 model.graph,
-                model.buffers(model.joint.default_plan()),
+                fastest,
                 lambda: model.buffers(model.joint.named(self._leanest_min_cut)),
                 other_calls,
             )
@@ -122,11 +125,13 @@ class PlanSpace:
     def _sliced_models(self) -> Iterator[GraphModel]:
         room, keeps = self.model.room, self.model.graph.caller_keeps_results
         try:
-            for counts in self._slicings.counts:
-                if counts not in self._rewritten:
-                    joint = self._slicings.build(counts)
-                    self._rewritten[counts] = GraphModel(joint, self.sizes, room, keeps)
-                yield self._rewritten[counts]
+            for variant in self._slicings.all:
+                if variant not in self._rewritten:
+                    joint = self._slicings.build(variant)
+                    self._rewritten[variant] = GraphModel(
+                        joint, self.sizes, room, keeps
+                    )
+                yield self._rewritten[variant]
         except Exception as error:
             # Only a copy of the graph was touched, so the plans so far still stand.
             log.debug("A graph cannot be sliced", exc_info=True)

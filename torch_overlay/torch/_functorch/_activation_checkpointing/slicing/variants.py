@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
 import itertools
 import math
 from graphlib import TopologicalSorter
-from typing import TYPE_CHECKING
+from typing import NamedTuple, TYPE_CHECKING
 
 from ..graphs.names import module_name, op_name
 from ..graphs.nodes import is_tensor
@@ -21,11 +22,29 @@ if TYPE_CHECKING:
 
     from ..graphs.joint import JointGraph
     from ..graphs.sizes import Sizes
-    from .spans import Span
+    from .spans import Loop, Span
 
 
 # Each variant's slices are this many times smaller than those of the one before.
 _STEP = 4
+
+
+class Variant(NamedTuple):
+    counts: tuple[int, ...]  # the number of slices of each span
+    # Whether the backward reads a tensor that the forward has to make whole anyway,
+    # such as returned logits. Rebuilding its slices takes less memory and more time.
+    reads_whole: bool = False
+
+
+def _reading_whole(span: Span) -> list[Loop]:
+    """The span's loops, less the ops that they would run though none replaces them."""
+    replaced = {op for loop in span.loops for op in loop.replaced}
+    return [
+        dataclasses.replace(
+            loop, rules={op: r for op, r in loop.rules.items() if op in replaced}
+        )
+        for loop in span.loops
+    ]
 
 
 def _sort(graph: Graph) -> None:
@@ -52,8 +71,8 @@ class Variants:
         normalize(build)
         self._joint.reclassify(build.forward)
         self._spans = SpanFinder(Builder(self._joint), sizes).spans()
-        # For each variant, coarsest first, the number of slices of each span.
-        self.counts: list[tuple[int, ...]] = []
+        # The fastest first.
+        self.all: list[Variant] = []
         size: float = max((span.largest for span in self._spans), default=0)
         # Slices below the size of the tensors around them would gain little.
         floor: float = max((span.boundary for span in self._spans), default=0)
@@ -61,8 +80,13 @@ class Variants:
         while size > floor:
             size = max(size / _STEP, floor)
             counts = tuple(self._count(span, size) for span in self._spans)
-            if max(counts) > 1 and counts not in self.counts:
-                self.counts.append(counts)
+            if max(counts) > 1 and Variant(counts) not in self.all:
+                self.all.append(Variant(counts))
+        if self.all and any(
+            count > 1 and _reading_whole(span) != span.loops
+            for span, count in zip(self._spans, self.all[0].counts)
+        ):
+            self.all.insert(0, self.all[0]._replace(reads_whole=True))
 
     def _count(self, span: Span, size: float) -> int:
         shortest = shortest_slice(span)
@@ -85,11 +109,13 @@ class Variants:
             "gradients_in_forward": span.loops[0].factor is not None,
         }
 
-    def build(self, counts: tuple[int, ...]) -> JointGraph:
+    def build(self, variant: Variant) -> JointGraph:
         joint = self._joint.copy()
         build, nodes = Builder(joint), {node.name: node for node in joint.graph.nodes}
         sliced = [
-            (span, count) for span, count in zip(self._spans, counts) if count > 1
+            (span, count)
+            for span, count in zip(self._spans, variant.counts)
+            if count > 1
         ]
         joint.sliced = [self._describe(span, count) for span, count in sliced]
         for span, count in sliced:
@@ -97,7 +123,8 @@ class Variants:
             if not isinstance(span.length, int):
                 self._sizes.require(span.length >= shortest_slice(span) * (count + 1))
             # The backward first, since it stops reading the forward's large tensors.
-            for loop in reversed(span.loops):
+            loops = _reading_whole(span) if variant.reads_whole else span.loops
+            for loop in reversed(loops):
                 unroll(build, self._sizes, loop.renamed(nodes), bounds)
         _sort(joint.graph)
         build.refresh_views()
