@@ -189,6 +189,19 @@ class TestSolveKnapsack(KnapsackTestCase):
             self.assertExact(sum(weights[i] for i in saved), capacity - 1)
             self.assertLess(peak, bits.subset_sum_bytes(weights, capacity))
 
+    def test_more_threads_change_neither_the_answer_nor_the_limit(self):
+        for count in (50, 60, 70):
+            instance, answers = irreducible_instance(count, 1_000_000), []
+            for threads in (1, 16):
+                with mock.patch.object(torch, "get_num_threads", lambda n=threads: n):
+                    peak = measured_peak(
+                        lambda i=instance, found=answers: found.append(
+                            solve_knapsack(*i, memory_limit=2**22)
+                        )
+                    )
+                self.assertLess(peak, 2**22)
+            self.assertExact(*answers)
+
     def test_memory_limit_is_never_passed(self):
         instance = irreducible_instance(100, 10**8)
 

@@ -47,20 +47,22 @@ class TestPlanSearch(TestCase):
         rng = random.Random(0)
         costs = [rng.randint(1, 50) for _ in range(120)]
         graph = chain([100, 300, 10] * 40, costs)[0]
-        thorough = search_of(graph)
+        thorough, min_cut = search_of(graph), mock.Mock(return_value=graph.savable)
         with mock.patch.object(frontier, "_LARGE_GRAPH", 0):
-            search = PeakSearch(graph, graph.savable, lambda: self.fail("a min-cut"))
-        lowest = search.lowest()
-        self.assertEqual(lowest, search.frontier()[0])
-        self.assertLessEqual(lowest.peak, 1.05 * thorough.lowest().peak)
-        self.assertIsNone(search.best_under(lowest.peak - 1))
-        limits = range(lowest.peak, search.default.peak, 307)
+            search = PeakSearch(graph, graph.savable, min_cut)
+        limits = range(search.low().peak, search.default.peak, 307)
         plans = [search.best_under(limit) for limit in limits]
         self.assertEqual([p.peak for p in plans], sorted(p.peak for p in plans))
         for limit, plan in zip(limits, plans):
             self.assertLessEqual(plan.peak, limit)
             best = thorough.best_under(limit)
             self.assertLessEqual(plan.cost, best.cost + 0.03 * sum(costs))
+        min_cut.assert_not_called()
+        # No limit is refused before every source has been tried.
+        floor = thorough.frontier()[0].peak
+        self.assertIsNone(search.best_under(floor - 1))
+        min_cut.assert_called_once()
+        self.assertEqual(search.best_under(floor).peak, floor)
 
     def test_small_chains_reach_the_lowest_peak_of_all_plans(self):
         rng = random.Random(0)

@@ -14,14 +14,19 @@ ROW = 256 * 32 * 4  # the bytes of one activation
 
 
 class Cube(torch.autograd.Function):
+    clear_saved_tensors_on_access = True
+
     @staticmethod
     def forward(ctx, x):
-        ctx.save_for_backward(x.square(), None)
+        square = x.square()
+        square.factor = 3  # which a copy would not have
+        ctx.save_for_backward(square, None)
         return x**3
 
     @staticmethod
     def backward(ctx, grad):
-        return 3 * grad * ctx.saved_tensors[0]
+        square, _ = ctx.saved_tensors
+        return square.factor * grad * square
 
 
 def gated(x, w, activation=F.silu):
@@ -91,6 +96,24 @@ class TestOffloader(TestCase):
         lowest = peak(0)
         self.assertLess(lowest, peak(None) / 8)
         self.assertTrue(30 * ROW < peak(40 * ROW) <= lowest + 40 * ROW)
+
+    def test_a_retained_graph_stays_off_the_device(self):
+        loss = self.forward(gated, 0, mlp_inputs(32))
+        self.assertLess(
+            measured_peak(lambda: loss.backward(retain_graph=True)), 16 * ROW
+        )
+        self.assertEqual(self.offloader.count().on_device, 0)
+
+    def test_a_graph_that_is_kept_does_not_keep_the_file_growing(self):
+        x, w = mlp_inputs(1)
+        kept = self.forward(gated, 0, [x, w])
+        for _ in range(20):
+            self.offloader.make_room([loss := gated(x, w).sum()])
+            self.assertLessEqual(
+                self.offloader._file().size, 3 * self.offloader.count().moved
+            )
+            loss.backward()
+        kept.backward()
 
     def test_a_tensor_that_is_still_in_use_stays(self):
         kept = []

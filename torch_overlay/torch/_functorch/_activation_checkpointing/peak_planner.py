@@ -58,7 +58,7 @@ class PeakPlanner:
 
     def _for_share(self, share: float) -> Option:
         space = self.space
-        lean = space.lean()
+        lean = space.lean(quick=share > 0)
         lowest, highest = (option.footprint.peak() for option in (lean, space.default))
         limit = lowest + int(share * (highest - lowest))
         return (share and space.best_under(limit)) or lean
@@ -95,7 +95,7 @@ class PeakPlanner:
                 self.space = space
                 if high is None:
                     return
-                low = share, space.floor()
+                low = share, space.frontier()[0].footprint.peak()
             else:
                 high = share, floor
             rise = max(limit - low[1], 0) / max(high[1] - low[1], 1)
@@ -119,7 +119,7 @@ class PeakPlanner:
         sizes = self.space.sizes.with_little_data()
         if sizes is None:
             return False
-        return PlanSpace(self.joint, sizes).floor() <= limit
+        return PlanSpace(self.joint, sizes).frontier()[0].footprint.peak() <= limit
 
     def _for_limit(self, limit: int) -> Plan:
         plan, option = None, None
@@ -133,7 +133,7 @@ class PeakPlanner:
                 self.range.is_dynamic
                 and self.space.default.footprint.peak() * 2 > limit
             ):
-                self._widen(limit, self.space.floor())
+                self._widen(limit, self.space.frontier()[0].footprint.peak())
             option = self._fit(self.space, limit)
         plan = plan or self.as_plan(option)
         plan.peak = self.space.measure(option).peak()

@@ -231,10 +231,6 @@ class PlanSpace:
                 self._measured[key] = option.footprint
         return self._measured.get(key, option.footprint)
 
-    def floor(self) -> int:
-        """The lowest estimated peak, of any form of the graph."""
-        return min(self.search(model).lowest().peak for model in self.models())
-
     def lowest(self) -> Option:
         """The plan with the lowest real peak, among the lowest few by estimate."""
         frontier = self.frontier()
@@ -256,16 +252,18 @@ class PlanSpace:
         takes_activations = any(g is not None and x not in static for x, g in pairs)
         return takes_activations and not self.returns_a_loss()
 
-    def lean(self, room: float = 0) -> Option:
+    def lean(self, room: float = 0, quick: bool = False) -> Option:
         """The lowest plan, unless the graph may be one of many that are alive at once.
 
         It then holds nothing that it need not. The search for a lower peak stops at the
-        first form of the graph that comes within ``room``.
+        first form of the graph that comes within ``room``. A ``quick`` one may miss it.
         """
         options, is_a_link = [], self._is_a_link()
         for model in self.models():
             search = self.search(model)
-            lowest = self._scored(model, search.lowest())
+            lowest = self._scored(
+                model, search.low() if quick else search.frontier()[0]
+            )
             bare = self._scored(model, search.score(frozenset()))
             is_block = bare.footprint.peak() <= _BLOCK_PEAK * lowest.footprint.peak()
             options.append(bare if is_block and is_a_link else lowest)

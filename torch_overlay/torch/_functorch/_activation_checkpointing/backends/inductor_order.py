@@ -1,6 +1,8 @@
 """Keep Inductor's fusions from undoing the order that a plan was made for."""
 
+import bisect
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +11,10 @@ import torch
 from torch._inductor.virtualized import V
 
 from ..constraints.random_ops import is_random
+
+
+def _extern_places(scheduler: Any) -> list[int]:
+    return sorted(node.min_order for node in scheduler.nodes if node.is_extern())
 
 
 def _pulls_extern_kernel_ahead(scheduler: Any, a: Any, b: Any) -> bool:
@@ -21,7 +27,7 @@ def _pulls_extern_kernel_ahead(scheduler: Any, a: Any, b: Any) -> bool:
 
 
 class _OrderKeepingChoices:
-    """Inductor's choices, less the fusions that would pull a matmul ahead.
+    """Inductor's choices, less the fusions that would move work across a matmul.
 
     Two layers' recomputation often reads one tensor, such as a rotary table. Fusing
     those two kernels drags the second layer's matmuls ahead of the first layer's
@@ -30,13 +36,23 @@ class _OrderKeepingChoices:
 
     def __init__(self, choices: Any) -> None:
         self._choices = choices
+        self._extern_places = functools.cache(_extern_places)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._choices, name)
 
+    def _stores_early(self, scheduler: Any, a: Any, b: Any) -> bool:
+        """Whether the later loop's results would be held across an extern kernel."""
+        first, second = sorted((a, b), key=lambda node: node.min_order)
+        rank = functools.partial(bisect.bisect, self._extern_places(scheduler))
+        is_across = rank(first.max_order) < rank(second.min_order)
+        return is_across and not second.is_reduction()
+
     def can_fuse_horizontal(self, scheduler: Any, a: Any, b: Any, *args: Any) -> bool:
-        allowed = self._choices.can_fuse_horizontal(scheduler, a, b, *args)
-        return allowed and not _pulls_extern_kernel_ahead(scheduler, a, b)
+        return self._choices.can_fuse_horizontal(scheduler, a, b, *args) and not (
+            _pulls_extern_kernel_ahead(scheduler, a, b)
+            or self._stores_early(scheduler, a, b)
+        )
 
     def can_fuse_vertical(self, scheduler: Any, a: Any, b: Any, *args: Any) -> bool:
         allowed = self._choices.can_fuse_vertical(scheduler, a, b, *args)

@@ -36,7 +36,9 @@ _PYTHON_BREAKPOINT_BYTES = 512
 # Dense rows are updated in chunks of this many bytes a thread, which stay in its cache.
 _CHUNK_BYTES = 2**18
 # Lookups make several int64 temporaries, for this many cells a thread at a time.
-_LOOKUPS = 2**15
+_LOOKUPS, _BYTES_PER_LOOKUP = 2**15, 96
+# Rows leave this much of the limit on memory for either.
+_LEAST_SPARE = 2**17
 # A row is trimmed this seldom, unless it is sparse and has more than a few states.
 _TRIM_EVERY, _FEW_BREAKPOINTS = 8, 256
 _TRIM_BLOCKS = 256
@@ -55,8 +57,9 @@ def _tensor(data: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.tensor(data, dtype=dtype, device="cpu")
 
 
-def _lookups() -> int:
-    return _LOOKUPS * torch.get_num_threads()
+def _scratch_bytes(each: int, spare: int) -> int:
+    """Enough for a few threads to take ``each``, if that much is ``spare``."""
+    return min(each * min(torch.get_num_threads(), 4), spare)
 
 
 def _narrowest(highest: int) -> torch.dtype:
@@ -167,18 +170,20 @@ class _SparseRow:
         first, last = torch.searchsorted(self.weights, _tensor([start, stop])).tolist()
         return self.weights[first:last], self.values[first:last]
 
-    def cuts(self) -> list[int]:
-        return self.weights[:: _lookups()].tolist()
+    def cuts(self, step: int) -> list[int]:
+        return self.weights[::step].tolist()
 
 
 class _DenseRow:
     """One cell for each exact weight from ``origin`` on. [low, high) are in use."""
 
-    def __init__(self, row: _SparseRow, size: int, encoding: _Encoding) -> None:
+    def __init__(
+        self, row: _SparseRow, size: int, encoding: _Encoding, spare: int
+    ) -> None:
         self.origin, self.encoding = int(row.weights[0]), encoding
         self.low, self.high = 0, int(row.weights[-1]) - self.origin + 1
         self.cells = torch.empty(size, dtype=encoding.dtype, device="cpu")
-        chunk = _CHUNK_BYTES * torch.get_num_threads() // encoding.dtype.itemsize
+        chunk = _scratch_bytes(_CHUNK_BYTES, spare) // encoding.dtype.itemsize
         self.scratch = self.cells.new_empty(min(size, chunk))
         rests = (row.values - encoding.rate * row.weights).to(encoding.dtype)
         in_use = self.cells[: self.high].fill_(encoding.empty)
@@ -229,8 +234,8 @@ class _DenseRow:
         weights = self._weights(start, stop)
         return weights, self._decode(self.cells[start:stop], weights)
 
-    def cuts(self) -> list[int]:
-        return list(range(self.origin + self.low, self.origin + self.high, _lookups()))
+    def cuts(self, step: int) -> list[int]:
+        return list(range(self.origin + self.low, self.origin + self.high, step))
 
 
 _Row = _SparseRow | _DenseRow
@@ -259,12 +264,9 @@ def _slide(
             count, size = len(row.weights), min(high + weight_left, capacity) - low + 1
             dense_work = (min(high + weight, capacity) - low) * cell_bytes // 8
             sparse_work = count * _CELLS_PER_BREAKPOINT + _SPARSE_STEP_CELLS
-            beside = _CHUNK_BYTES * torch.get_num_threads() + 3 * row.nbytes()
-            if (
-                dense_work < sparse_work
-                and held + size * cell_bytes + beside <= limits.memory
-            ):
-                row = _DenseRow(row, size, encoding)
+            spare = limits.memory - held - size * cell_bytes - 3 * row.nbytes()
+            if dense_work < sparse_work and spare >= _LEAST_SPARE:
+                row = _DenseRow(row, size, encoding, spare)
             else:
                 limits.reserve(held + count * _BREAKPOINT_BYTES)
                 limits.spend(sparse_work)
@@ -277,12 +279,22 @@ def _slide(
         is_long = isinstance(row, _SparseRow) and len(row.weights) > _FEW_BREAKPOINTS
         if (is_long or step % _TRIM_EVERY == 0) and not row.prune(outlook):
             return None
+    if isinstance(row, _DenseRow):
+        del row.scratch
     return row
 
 
-def _meet(left: _Row, right: _Row, capacity: int, target: int) -> Split | None:
+def _meet(
+    left: _Row, right: _Row, capacity: int, target: int, spare: int
+) -> Split | None:
     """Go up the right row and down the left one, a stretch of weights at a time."""
-    cuts = {0, capacity + 1, *right.cuts(), *(capacity + 1 - c for c in left.cuts())}
+    step = _scratch_bytes(_LOOKUPS * _BYTES_PER_LOOKUP, spare) // _BYTES_PER_LOOKUP + 1
+    cuts = {
+        0,
+        capacity + 1,
+        *right.cuts(step),
+        *(capacity + 1 - c for c in left.cuts(step)),
+    }
     best, lighter = None, -INT64_ROOM
     for start, stop in itertools.pairwise(sorted(cuts)):
         weights, values = left.between(capacity + 1 - stop, capacity + 1 - start)
@@ -299,7 +311,8 @@ def _meet(left: _Row, right: _Row, capacity: int, target: int) -> Split | None:
                 places = torch.searchsorted(others, capacity - weights, right=True)
             totals = worths.index_select(0, places).add_(values)
             if (total := int(totals.amax())) >= target:
-                index = int(totals.argmax())
+                # Of equals the heaviest wins, wherever the stretches are cut.
+                index = len(totals) - 1 - int(totals.flip(0).argmax())
                 weight, value = int(weights[index]), int(values[index])
                 best = Split(weight, value, capacity - weight, total - value)
                 target = total + 1
@@ -324,7 +337,7 @@ def _split_tensors(
         target = outlook.target
         held += row.nbytes()
     limits.spend(held * 4)
-    return _meet(rows[0], rows[1], capacity, target)
+    return _meet(rows[0], rows[1], capacity, target, limits.memory - held)
 
 
 def _split_lists(

@@ -14,8 +14,9 @@ plans that no other beats in both peak and cost. They come from four sources:
    The knapsack solvers' plans are of this kind.
 
 Between two of those plans, a limit bisects: the lower plan is filled, and the higher is
-evicted. On a large graph, where no one choice matters much, that does as well alone. It
-then starts from the frontier's two ends, and sources 2 to 4 are left out.
+evicted. On a large graph, where no one choice matters much, that does as well alone. So
+it starts from the cut points and the default plan, and sources 2 to 4 wait for a limit
+that the cut points do not meet.
 """
 
 from __future__ import annotations
@@ -46,8 +47,8 @@ _FILL_ROUNDS = 3
 _EVICTION_ROUNDS = 4
 # These narrow the gap between two plans of the frontier to 3% of itself.
 _BISECTIONS = 5
-# A graph of this many ops is large. So many more bisections then make its frontier.
-_LARGE_GRAPH, _FIRST_BISECTIONS = 2500, 3
+# A graph of this many ops is large. Its one wide gap takes this many bisections.
+_LARGE_GRAPH, _WIDE_BISECTIONS = 2500, 7
 # Cost falls steeply just above the lowest peak, so this power crowds the targets there.
 _SWEEP_SKEW = 1.5
 # A simulation is linear in the graph. Dividing these by the number of ops gives each of
@@ -88,7 +89,9 @@ class PeakSearch:
         # Peaks ascending and costs descending; all peaks are below the default's.
         self._frontier: list[ScoredPlan] = []
         self._searched = False
-        self._is_large = len(graph.ops) >= _LARGE_GRAPH
+        self._is_large = len(graph.ops) >= _LARGE_GRAPH and bool(
+            graph.ops_in(Phase.FORWARD)
+        )
         self._halves: dict[_Gap, tuple[_Gap, _Gap]] = {}
 
     @staticmethod
@@ -230,12 +233,10 @@ class PeakSearch:
                     tried.add(saved)
                     self._consider(self.estimate(saved))
 
-    def _halve(self, gap: _Gap) -> tuple[_Gap, _Gap]:
+    def _halve(self, gap: _Gap, richer: Estimate) -> tuple[_Gap, _Gap]:
         if gap not in self._halves:
             below, above, floor = gap
             probe = (floor + above.peak) // 2
-            # With no sweep, only the default plan has the min-cut's choices.
-            richer = self._whole_range.above if self._is_large else above
             starts = filter(None, (below, self._evict(richer, probe)))
             found = [self._fill(start, probe) for start in starts]
             best = min(
@@ -254,9 +255,9 @@ class PeakSearch:
         lowest = self._fill(base, base.peak) if base.peak < default.peak else default
         return _Gap(lowest, default, lowest.peak)
 
-    def lowest(self) -> ScoredPlan:
-        """The start of the frontier. On a large graph, that takes far less work."""
-        if self._is_large and self.graph.ops_in(Phase.FORWARD):
+    def low(self) -> ScoredPlan:
+        """The lowest plan that is quick to find. A large graph may have a lower one."""
+        if self._is_large:
             return self._as_plan(self._whole_range.below)
         return self.frontier()[0]
 
@@ -264,36 +265,31 @@ class PeakSearch:
         """From the lowest peak that was found up to the default plan."""
         if not self._searched and self.graph.ops_in(Phase.FORWARD):
             self._searched = True
-            if self._is_large:
-                gaps = [self._whole_range]
-                for _ in range(_FIRST_BISECTIONS):
-                    gaps = [half for gap in gaps for half in self._halve(gap)]
-                for gap in gaps:
-                    self._consider(gap.below)
-            else:
-                self._sweep()
-                self._local_search()
-                self._evict_from_matmuls()
+            self._sweep()
+            self._local_search()
+            self._evict_from_matmuls()
         return [*self._frontier, self.default]
 
     def best_under(self, limit: int) -> ScoredPlan | None:
         """The cheapest plan found whose peak is at most ``limit``."""
         if limit >= self.default.peak:
             return self.default
-        if limit < self.lowest().peak:
-            return None
-        if self._is_large:
-            gap, bisections = self._whole_range, _FIRST_BISECTIONS + _BISECTIONS
+        if is_wide := self._is_large and limit >= self.low().peak:
+            gap = self._whole_range
         else:
             frontier = self.frontier()
             place = bisect.bisect_right(frontier, limit, key=lambda plan: plan.peak)
+            if place == 0:
+                return None
             below, above = (
                 self.estimate(p.saved) for p in frontier[place - 1 : place + 1]
             )
-            gap, bisections = _Gap(below, above, below.peak), _BISECTIONS
+            gap = _Gap(below, above, below.peak)
         # The probes depend on the limit only through the side taken, which keeps the
         # peak monotone in the limit.
-        for _ in range(bisections):
-            lower, upper = self._halve(gap)
+        for _ in range(_WIDE_BISECTIONS if is_wide else _BISECTIONS):
+            # With no sweep, only the default plan has the min-cut's choices.
+            richer = self._whole_range.above if is_wide else gap.above
+            lower, upper = self._halve(gap, richer)
             gap = upper if upper.below.peak <= limit else lower
         return self._as_plan(gap.below)

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import functools
 import math
-import os
 import tempfile
 import weakref
 from typing import Any, NamedTuple, TYPE_CHECKING
@@ -44,22 +44,28 @@ class _File:
     """A CPU has no other memory to move to. The file goes with its last user."""
 
     def __init__(self) -> None:
-        self._stream = tempfile.TemporaryFile()  # noqa: SIM115
+        # A buffer would keep the tail of a failed write, and fail again in a read.
+        self._stream = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._stream.close)
+        self.size = 0
 
-    @staticmethod
-    def _buffer(storage: torch.UntypedStorage) -> Any:
-        return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    def _copy(self, transfer: Any, offset: int, storage: torch.UntypedStorage) -> None:
+        array = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+        rest = memoryview(array)
+        self._stream.seek(offset)
+        while rest:
+            if not (count := transfer(rest)):
+                raise OSError(errno.EIO, "the file ends too soon")
+            rest = rest[count:]
 
     def write(self, storage: torch.UntypedStorage) -> int:
-        offset = self._stream.seek(0, os.SEEK_END)
-        self._stream.write(self._buffer(storage))
-        self._stream.flush()
+        offset = self.size
+        self._copy(self._stream.write, offset, storage)
+        self.size += storage.nbytes()
         return offset
 
     def read(self, offset: int, storage: torch.UntypedStorage) -> None:
-        self._stream.seek(offset)
-        self._stream.readinto(self._buffer(storage))
+        self._copy(self._stream.readinto, offset, storage)
 
 
 class _Block:
@@ -69,19 +75,13 @@ class _Block:
         self.storage, self.size = storage, storage.nbytes()
         self.views: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self.is_movable = False
-        # While it is away, the function that copies it back.
-        self.refill: Any = None
+        # Once it is moved, the function that copies it into another storage.
+        self.fetch: Any = None
 
     def check_users(self) -> None:
         """Once only saved tensors use it, nothing can read or write it unseen."""
         users = torch._C._storage_Use_Count(self.storage._cdata)
         self.is_movable = users == len(self.views) + 1 and self.storage.resizable()
-
-    def bring_back(self) -> None:
-        if self.refill is not None:
-            self.storage.resize_(self.size)
-            self.refill(self.storage)
-            self.refill = None
 
 
 class _Saved:
@@ -90,16 +90,23 @@ class _Saved:
         block.views.add(self)
 
     def unpack(self) -> torch.Tensor:
+        block, tensor = self.block, self.tensor
         # Autograd leaves this check out for a tensor with hooks.
-        if self.tensor._version != self.version:
+        if tensor._version != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been "
-                f"modified by an inplace operation: a {self.tensor.dtype} tensor of "
-                f"shape {list(self.tensor.shape)} is at version "
-                f"{self.tensor._version}; expected version {self.version} instead."
+                f"modified by an inplace operation: a {tensor.dtype} tensor of "
+                f"shape {list(tensor.shape)} is at version {tensor._version}; "
+                f"expected version {self.version} instead."
             )
-        self.block.bring_back()
-        return self.tensor
+        if block.fetch is None:
+            return tensor
+        # Each reader gets a copy, so a backward that retains its graph holds no more.
+        with _disable_current_modes():
+            storage = torch.UntypedStorage(block.size, device=tensor.device)
+            block.fetch(storage)
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            return tensor.new_empty(0).set_(storage, *layout)
 
 
 def _new_nodes(tensors: Iterable[Any]) -> list[Any]:
@@ -120,15 +127,23 @@ def _slot_names(kind: type) -> list[str]:
 
 
 def _saved_in(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
-    """Each slot that has no hooks yet, with its tensor."""
-    for name in _slot_names(type(node)):
+    """Each slot that has no hooks yet, with its tensor.
+
+    A user's Function is left out: it may rely on getting back the very same object.
+    """
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    names = (
+        ["_raw_saved_tensors"] * is_compiled_node(node)
+        if is_custom
+        else _slot_names(type(node))
+    )
+    for name in names:
         # One that was freed or edited raises, as it then will in the backward.
         with contextlib.suppress(RuntimeError):
             slots = getattr(node, name)
             many = isinstance(slots, tuple)
             slots = slots if many else (slots,)
             if all(slot is None or slot.unpack_hook is None for slot in slots):
-                is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
                 values = node.saved_tensors if is_custom else getattr(node, name[4:])
                 yield from zip(slots, values if many else (values,))
 
@@ -145,14 +160,15 @@ class Offloader:
 
     def count(self) -> EagerBytes:
         blocks = [block for block in self._blocks.values() if block.is_movable]
-        moved = sum(block.size for block in blocks if block.refill)
+        moved = sum(block.size for block in blocks if block.fetch)
         return EagerBytes(sum(block.size for block in blocks) - moved, moved)
 
     def _is_activation(self, tensor: Any) -> bool:
         return (
             type(tensor) is torch.Tensor
             and tensor.layout == torch.strided
-            and not tensor.is_nested
+            and not (tensor.is_nested or tensor.is_quantized)
+            and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
             and tensor.device == self._device
             and torch._C._has_storage(tensor)
             and not isinstance(tensor._base, torch.nn.Parameter)
@@ -175,22 +191,27 @@ class Offloader:
                     lambda t, g=given: _Saved(g.pop(), t), _Saved.unpack
                 )
 
-    def _move(self, block: _Block) -> None:
+    def _move(self, block: _Block, away: int) -> None:
         if self._device.type == "cpu":
-            file = self._file() or _File()
-            self._file = weakref.ref(file)
-            block.refill = functools.partial(file.read, file.write(block.storage))
+            # One block that is never read must not keep a file growing for good.
+            if (file := self._file()) is None or file.size > 2 * away:
+                file = _File()
+                self._file = weakref.ref(file)
+            block.fetch = functools.partial(file.read, file.write(block.storage))
         else:
+            # Another stream may still be writing it.
+            torch.get_device_module(self._device).synchronize(self._device)
             copy = block.storage.cpu()
-            block.refill = lambda storage: storage.copy_(copy)
+            block.fetch = lambda storage: storage.copy_(copy)
         block.storage.resize_(0)
 
-    def _move_oldest(self, excess: float) -> None:
+    def _move_oldest(self) -> None:
         """The backward needs those last."""
+        held, away = self.count()
         for block in list(self._blocks.values()):
-            if excess > 0 and block.is_movable and block.refill is None:
-                self._move(block)
-                excess -= block.size
+            if held > self.allowance and block.is_movable and block.fetch is None:
+                self._move(block, away)
+                held, away = held - block.size, away + block.size
 
     def make_room(self, tensors: Iterable[Any]) -> None:
         """Keep the autograd graph behind ``tensors`` within the allowance."""
@@ -202,10 +223,10 @@ class Offloader:
             for node in nodes:
                 self._adopt(node)
             for block in list(self._blocks.values()):
-                if block.refill is None:
+                if block.fetch is None:
                     block.check_users()
             try:
-                self._move_oldest(self.count().on_device - self.allowance)
+                self._move_oldest()
             except OSError as error:
                 warn_once(
                     "step_memory_limit can be passed, since saved tensors cannot be "
