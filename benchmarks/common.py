@@ -29,9 +29,9 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def ratio_text(ratio: Sequence[float]) -> str:
+def ratio_text(ratio: Sequence[float], digits: int = 2) -> str:
     """A median, with its quartiles."""
-    return "{:.2f} ({:.2f} to {:.2f})".format(*ratio)
+    return "{} ({} to {})".format(*(f"{value:.{digits}f}" for value in ratio))
 
 
 def machine() -> str:

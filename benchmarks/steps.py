@@ -10,6 +10,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +45,33 @@ def train(
     return {"failure": done.stderr[-3000:]}
 
 
+def under_one_budget(
+    script: str, backend: str, budget: float, out: Path
+) -> tuple[int, float]:
+    """The peak, and the share of FLOPs redone, with no limit."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = "--backend", backend, "--budget", str(budget), "--report", folder
+        peak = max(train(script, out, *options)["peaks"])
+        report = json.loads(next(Path(folder).glob("graphstep-*.json")).read_bytes())
+    return peak, report["plan"]["share_redone"]
+
+
 def measure(
-    script: str, backend: str, factors: list[float], out: Path
+    script: str, backend: str, factors: list[float], budgets: list[float], out: Path
 ) -> list[dict[str, Any]]:
     floor = max(train(script, out, "--checkpoint")["peaks"])
     free = train(script, out, "--backend", backend)
+    rivals = [under_one_budget(script, backend, budget, out) for budget in budgets]
     results = []
     for factor in factors:
         limit = int(factor * floor)
         result = train(script, out, "--backend", backend, limit=limit)
+        if backend == "inductor" and "failure" not in result:
+            again = train(script, out, "--backend", backend, limit=limit)
+            result["new_code_on_restart"] = again["new_code"]
+        if budgets:
+            fitting = [redone for peak, redone in rivals if peak <= limit]
+            result["one_budget"] = f"{min(fitting):.0%}" if fitting else "none fits"
         results.append(
             {
                 "script": script,
@@ -72,7 +91,7 @@ def row(result: dict[str, Any]) -> list[str]:
     cells = [result["script"], result["backend"], f"{result['factor']:g}"]
     cells += [f"{size / 2**20:.1f}" for size in (limit, max(free["peaks"]))]
     if "failure" in result:
-        return [*cells, "out of memory", "", "", "", ""]
+        return [*cells, "out of memory", *[""] * 6]
     peaks = result["peaks"]
     drift = max(abs(a / b - 1) for a, b in zip(result["losses"], free["losses"]))
     return [
@@ -80,7 +99,9 @@ def row(result: dict[str, Any]) -> list[str]:
         f"{max(peaks[:2]) / limit:.2f}",
         f"{max(peaks[len(peaks) // 2 :]) / limit:.2f}",
         result["redone"],
+        result.get("one_budget", ""),
         f"{result['compiles'][-1]} / {free['compiles'][-1]}",
+        str(result.get("new_code_on_restart", "")),
         f"{drift:.0e}",
     ]
 
@@ -96,16 +117,27 @@ def main() -> int:
         default=[1.1],
         help="the limits, as multiples of the peak of per-block checkpointing",
     )
+    parser.add_argument(
+        "--budgets",
+        nargs="+",
+        type=float,
+        default=[],
+        help="to try for all graphs alike",
+    )
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     results = []
     for backend in args.backends:
         for script in args.scripts:
-            results += measure(script, backend, args.factors, args.out)
+            results += measure(script, backend, args.factors, args.budgets, args.out)
             save_results(args.out, "steps", results)
     header = ["Script", "Backend", "× checkpointing", "Limit, MiB", "No limit, MiB"]
-    header += ["First steps / limit", "Settled / limit", "Redone"]
-    header += ["Compiles / with no limit", "Losses differ by"]
+    header += ["First steps / limit", "Settled / limit", "Redone", "By one budget"]
+    header += [
+        "Compiles / with no limit",
+        "New graphs on a restart",
+        "Losses differ by",
+    ]
     print(markdown_table(header, list(map(row, results))))
     return any("failure" in result for result in results)
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._functorch import config
 from torch.distributed.fsdp import fully_shard
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -40,8 +41,8 @@ class Run:
         self.losses: list[float] = []
 
     def llama(self, **changes: Any) -> Any:
-        config = transformers.LlamaConfig(**{**_SHAPE, **changes})
-        return self.prepared(transformers.LlamaForCausalLM(config))
+        settings = transformers.LlamaConfig(**{**_SHAPE, **changes})
+        return self.prepared(transformers.LlamaForCausalLM(settings))
 
     def prepared(self, model: Any) -> Any:
         if self.args.checkpoint:
@@ -118,8 +119,8 @@ def breaks(run: Run) -> None:
 
 def mixtral(run: Run) -> None:
     shape = {**_SHAPE, "num_local_experts": 4}
-    config = transformers.MixtralConfig(**shape, experts_implementation="eager")
-    model = run.prepared(transformers.MixtralForCausalLM(config))
+    settings = transformers.MixtralConfig(**shape, experts_implementation="eager")
+    model = run.prepared(transformers.MixtralForCausalLM(settings))
     run.compile(model)
     run.loop(model)
 
@@ -171,7 +172,12 @@ def main() -> None:
     parser.add_argument("--backend", default="aot_eager")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--checkpoint", action="store_true", help="eager, per block")
+    parser.add_argument("--budget", type=float, default=1.0)
+    parser.add_argument("--report", help="a folder for the report on the step")
     run = Run(parser.parse_args())
+    config.activation_memory_budget = run.args.budget
+    config.activation_memory_report_dir = run.args.report  # type: ignore[attr-defined]
+    config.activation_memory_report_step = bool(run.args.report)  # type: ignore[attr-defined]
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if distributed := "RANK" in os.environ:

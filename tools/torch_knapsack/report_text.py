@@ -109,6 +109,11 @@ def _at_peak(report: Report) -> list[str]:
     return ["", heading, *_table(rows, ">><<<")[1:]]
 
 
+def _moved(plan: dict[str, Any]) -> str:
+    size = plan.get("moved_bytes")
+    return f", plus moving {size_text(size)} off the device" if size else ""
+
+
 def _slowdown(plan: dict[str, Any]) -> str:
     """Reports of the first release have none."""
     return f"{max(plan['slowdown'], 0):.0%}" if "slowdown" in plan else "-"
@@ -201,7 +206,7 @@ def render_step(report: Report) -> str:
         (
             "Redone",
             f"{plan['share_redone']:.0%} of the forward FLOPs, "
-            f"about {_slowdown(plan)} slower",
+            f"about {_slowdown(plan)} slower{_moved(plan)}",
         ),
     ]
     parts = [("At the peak", "")] + [
@@ -222,7 +227,7 @@ def render_step(report: Report) -> str:
         (
             f"  {row['limit']}",
             f"{row['share_redone']:.0%}",
-            _slowdown(row),
+            _slowdown(row) + _moved(row),
             f"torch-knapsack run --limit {row['limit']} -- ...",
         )
         for row in report["sizes"]
