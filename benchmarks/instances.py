@@ -1,5 +1,6 @@
 """The inputs of the solver benchmark. docs/benchmarks.md says how each is drawn."""
 
+import itertools
 import json
 import random
 from collections.abc import Callable, Iterator
@@ -123,14 +124,17 @@ def irreducible(quick: bool) -> Iterator[Instance]:
     The weights are distinct, and multiples of 3 but for one, which is 1 more. The
     capacity is 2 more than a multiple of 3. The values are almost, but not quite, in
     proportion to the weights: a true subset sum would take the faster row of bits.
+    With more noise in them, they need wider cells.
     """
     capacity = 2_000_000
-    for count in (50, 200) if quick else (50, 100, 200, 400, 800):
+    counts = (50, 200) if quick else (50, 100, 200, 400, 800)
+    for noise, count in itertools.product((1,) if quick else (1, 1000), counts):
         rng = random.Random(count)
         thirds = rng.sample(range(1, 4 * capacity // 3 // count), count)
         weights = [3 * third + (index == 0) for index, third in enumerate(thirds)]
-        values = [4096 * weight + rng.randint(0, 1) for weight in weights]
-        yield from_integers("irreducible", f"n={count}", weights, values, capacity)
+        values = [4096 * weight + rng.randint(0, noise) for weight in weights]
+        name = f"noise {noise}, n={count}"
+        yield from_integers("irreducible", name, weights, values, capacity)
 
 
 def published(path: Path) -> Iterator[Instance]:

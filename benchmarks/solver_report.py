@@ -115,7 +115,9 @@ def write(results: list[Result], folder: Path) -> None:
                 title += ", uncorrelated"
                 _plot(suite, title, lambda c: "uncorrelated" in c, folder / "paper.png")
             elif name == "irreducible":
-                _plot(suite, title, bool, folder / "irreducible.png")
+                _plot(
+                    suite, title, lambda c: "noise 1," in c, folder / "irreducible.png"
+                )
     text = "\n".join(sections)
     (folder / "solvers.md").write_text(text, encoding="utf-8")
     print(f"{text}\nTables, JSON and plots are in {folder}")

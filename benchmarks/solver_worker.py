@@ -17,7 +17,7 @@ from .instances import from_integers, Instance, irreducible
 
 
 # Solvers that are given sizes on the grid of 1/10,000 rather than in whole units.
-ON_THE_GRID = ("ours", "dp", "stock hirschberg")
+ON_THE_GRID = ("ours", "ours, 2 threads", "dp", "stock hirschberg")
 OR_TOOLS = {
     "or-tools b&b": "KNAPSACK_MULTIDIMENSION_BRANCH_AND_BOUND_SOLVER",
     "or-tools d&c": "KNAPSACK_DIVIDE_AND_CONQUER_SOLVER",
@@ -44,19 +44,19 @@ def _or_tools(name: str) -> Solver:
 def _load(name: str) -> Solver:
     if name in OR_TOOLS:
         return _or_tools(name)
-    if name in ("ours", "ours exact"):
+    if is_ours := name.startswith("ours"):
         import torch_knapsack
 
         torch_knapsack.activate()
     import torch
     from torch._functorch._activation_checkpointing import knapsack
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(2 if name == "ours, 2 threads" else 1)
     if name == "ours exact":
         return lambda i: knapsack.solve_knapsack(i.weights, i.values, i.capacity)
-    if name != "ours" and hasattr(knapsack, "solve_knapsack"):
+    if not is_ours and hasattr(knapsack, "solve_knapsack"):
         raise RuntimeError("the peers need an unpatched torch: torch-knapsack revert")
-    hirschberg = name in ("ours", "stock hirschberg")
+    hirschberg = is_ours or name == "stock hirschberg"
     solver = getattr(
         knapsack, "dp_knapsack_sliding_hirschberg" if hirschberg else f"{name}_knapsack"
     )

@@ -86,7 +86,15 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> int:
     args = _arguments(argv)
-    names = ["ours", "ours exact", "dp", "stock hirschberg", "greedy", "ilp"]
+    names = [
+        "ours",
+        "ours, 2 threads",
+        "ours exact",
+        "dp",
+        "stock hirschberg",
+        "greedy",
+        "ilp",
+    ]
     if find_target().version.startswith("2.9."):
         names.remove("stock hirschberg")
     if importlib.util.find_spec("ortools"):
@@ -108,6 +116,7 @@ def main(argv: list[str] | None = None) -> int:
         # In whole units, the grid and the exact form are one problem.
         if instance.suite in args.suites
         and (name != "ours exact" or instance.suite in ("graphs", "noisy"))
+        and (name != "ours, 2 threads" or instance.suite == "irreducible")
     ]
     seconds = args.seconds or (2 if args.quick else 10)
     workers = {name: Worker(name, seconds, int(args.gib * 2**30)) for name in names}

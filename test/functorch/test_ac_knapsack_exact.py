@@ -50,7 +50,7 @@ class TestExactSolver(TestCase):
         self.assertIn("too much time", logs.output[0])
         self.assertLessEqual(sum(sizes[i] for i in saved), 380_000_000)
         # No item is worth more per byte than the largest.
-        self.assertGreater(total, 0.96 * 380_000_000 * max(runtimes) / max(sizes))
+        self.assertGreater(total, 0.98 * 380_000_000 * max(runtimes) / max(sizes))
 
     def test_compile(self):
         net, inputs = mlp(), mlp_inputs(layers=6)

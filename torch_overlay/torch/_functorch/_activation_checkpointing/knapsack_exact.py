@@ -12,28 +12,29 @@ log = logging.getLogger(__name__)
 # Lower than a direct call's limit: a compile shares the host with the model.
 COMPILE_MEMORY_LIMIT = 2**28
 # A few seconds.
-COMPILE_WORK_LIMIT = 2**31
+COMPILE_WORK_LIMIT = 2**30
 # Two rows of this many cells take 4 MiB, and round a size up by 0.0004% of the budget.
 _FALLBACK_CELLS = 2**18
 
 
-def _solve_on_a_grid(
-    sizes: list[int], runtimes: list[float], capacity: int
-) -> list[int]:
-    """Sizes are rounded up, so the answer fits. The room that this wastes is filled."""
+def _solve_roughly(sizes: list[int], runtimes: list[float], capacity: int) -> list[int]:
+    """The better of the greedy answer and that on a grid, which rounds sizes up."""
+    useful = [index for index, runtime in enumerate(runtimes) if runtime > 0]
+    useful.sort(key=lambda index: sizes[index] / runtimes[index])
+
+    def filled(start: list[int]) -> list[int]:
+        saved, room = set(start), capacity - sum(sizes[index] for index in start)
+        for index in useful:
+            if index not in saved and sizes[index] <= room:
+                saved.add(index)
+                room -= sizes[index]
+        return sorted(saved)
+
     # At worst each item meets each cell twice, over all the levels of the split.
     cells = min(_FALLBACK_CELLS, COMPILE_WORK_LIMIT // (4 * len(sizes)) + 1)
     unit = capacity // cells + 1
-    saved = set(
-        solve_knapsack([-(-s // unit) for s in sizes], runtimes, capacity // unit)
-    )
-    room = capacity - sum(sizes[index] for index in saved)
-    rest = [i for i, runtime in enumerate(runtimes) if runtime > 0 and i not in saved]
-    for index in sorted(rest, key=lambda i: sizes[i] / runtimes[i]):
-        if sizes[index] <= room:
-            saved.add(index)
-            room -= sizes[index]
-    return sorted(saved)
+    on_grid = solve_knapsack([-(-s // unit) for s in sizes], runtimes, capacity // unit)
+    return max(map(filled, (on_grid, [])), key=lambda s: sum(runtimes[i] for i in s))
 
 
 def solve_in_bytes(sizes: list[int], runtimes: list[float], capacity: int) -> list[int]:
@@ -52,7 +53,7 @@ def solve_in_bytes(sizes: list[int], runtimes: list[float], capacity: int) -> li
             "rounded up to a grid: the plan fits, but may recompute more.",
             "memory" if isinstance(error, MemoryError) else "time",
         )
-    return _solve_on_a_grid(sizes, runtimes, capacity)
+    return _solve_roughly(sizes, runtimes, capacity)
 
 
 def exact_knapsack(
