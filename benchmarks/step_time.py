@@ -41,8 +41,16 @@ def best_stock_budget(build: Callable[[], models.Workload]) -> float:
     return min(reversed(STOCK_BUDGETS), key=peaks.__getitem__)
 
 
-def measure(name: str, backend: str, rounds: int) -> list[dict[str, Any]]:
-    budget = best_stock_budget(models.PEAK_MODELS[name])
+def measure(
+    name: str, backend: str, rivals: list[str], rounds: int
+) -> list[dict[str, Any]]:
+    options: dict[str, Any] = {
+        "checkpoint": {"blocks": {}},
+        "selective": {"blocks": models.SAVING_MATMULS},
+    }
+    if "stock" in rivals:
+        budget = best_stock_budget(models.PEAK_MODELS[name])
+        options["stock"] = {"activation_memory_budget": budget}
     torch.manual_seed(0)
     original, batch = models.PEAK_MODELS[name]()
     results: list[dict[str, Any]] = []
@@ -70,13 +78,8 @@ def measure(name: str, backend: str, rounds: int) -> list[dict[str, Any]]:
         return result["peak"]
 
     add("default")
-    rivals = {
-        "checkpoint": add("checkpoint", {}),
-        "selective": add("selective", models.SAVING_MATMULS),
-        "stock": add("stock", activation_memory_budget=budget),
-    }
-    for rival, peak in rivals.items():
-        add(f"at {rival}", activation_memory_peak_limit=peak)
+    for rival in rivals:
+        add(f"at {rival}", activation_memory_peak_limit=add(rival, **options[rival]))
     # A recompile here would time the default plan, not the policy.
     with torch.compiler.set_stance("fail_on_recompile"):
         times = dict(zip((r["policy"] for r in results), taking_turns(steps, rounds)))
@@ -91,6 +94,8 @@ def main() -> None:
     names = list(models.PEAK_MODELS)
     parser.add_argument("--models", nargs="*", choices=names, default=names)
     parser.add_argument("--backend", default="inductor")
+    rivals = list(step_time_report.RIVALS)
+    parser.add_argument("--rivals", nargs="+", choices=rivals, default=rivals)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument(
         "--out",
@@ -103,7 +108,7 @@ def main() -> None:
     # Some layers of transformers set a global, which a checkpoint would refuse.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for name in args.models:
-        results = measure(name, args.backend, args.rounds)
+        results = measure(name, args.backend, args.rivals, args.rounds)
         save_results(args.out, f"time-{args.backend}-{name}", results)
     step_time_report.write(args.out, args.backend)
 

@@ -21,13 +21,14 @@ RIVALS = {
 
 
 def _row(run: Run) -> list[str]:
-    ours = [run[f"at {rival}"] for rival in RIVALS]
+    columns = [run.get(f"at {rival}") for rival in RIVALS]
+    ours = list(filter(None, columns))
     slowdowns = (
         f"{r['estimated_slowdown']:.0%} / {r['over_default'][0] - 1:.0%}" for r in ours
     )
     return [
         run["default"]["model"],
-        *(ratio_text(result["over_rival"]) for result in ours),
+        *(ratio_text(result["over_rival"]) if result else "" for result in columns),
         ", ".join(slowdowns),
         f"{max(r['peak'] / r['activation_memory_peak_limit'] for r in ours):.3f}",
     ]
@@ -42,8 +43,9 @@ def _draw(axes: Any, run: Run) -> None:
         axes.plot(peaks, medians, **style)
         axes.vlines(peaks, lows, highs, color=style["color"], alpha=0.4)
 
-    plot(["default", *(f"at {rival}" for rival in RIVALS)], **STYLES["peak"])
-    for rival, label in RIVALS.items():
+    rivals = {rival: label for rival, label in RIVALS.items() if rival in run}
+    plot(["default", *(f"at {rival}" for rival in rivals)], **STYLES["peak"])
+    for rival, label in rivals.items():
         plot([rival], **{**STYLES[rival], "label": label, "linestyle": ""})
     axes.set(title=run["default"]["model"], xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
@@ -58,8 +60,14 @@ def write(folder: Path, backend: str) -> None:
         }
         for file in sorted(folder.glob(f"time-{backend}-*.json"))
     ]
-    ratios = ([run[f"at {rival}"]["over_rival"][0] for run in runs] for rival in RIVALS)
-    means = [f"{statistics.geometric_mean(column):.2f}" for column in ratios]
+    ratios = (
+        [run[f"at {rival}"]["over_rival"][0] for run in runs if rival in run]
+        for rival in RIVALS
+    )
+    means = [
+        f"{statistics.geometric_mean(column):.2f}" if column else ""
+        for column in ratios
+    ]
     header = ["Model", *(f"× {rival}" for rival in RIVALS)]
     header += ["Slowdowns, estimated / measured", "Peak / limit"]
     table = markdown_table(
@@ -69,7 +77,7 @@ def write(folder: Path, backend: str) -> None:
     figure = Figure(figsize=(10, 0.8 + 2.6 * rows), dpi=100, layout="constrained")
     for number, run in enumerate(runs, 1):
         _draw(figure.add_subplot(rows, columns, number), run)
-    handles = figure.axes[0].get_lines()
+    handles = max((axes.get_lines() for axes in figure.axes), key=len)
     figure.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False)
     figure.supxlabel(f"measured peak of one step under {backend} (MiB)")
     figure.supylabel("step time / the default plan's")
