@@ -1,9 +1,11 @@
 """Time a step at the peaks that other policies reach: ``make bench-time``."""
 
 import argparse
+import contextlib
 import copy
+import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,6 +27,21 @@ from .fake_compile import at_the_partitioner  # noqa: E402
 
 
 STOCK_BUDGETS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7)
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Make glibc's malloc act as a caching allocator does.
+
+    Otherwise a step faults its pages in afresh, so that a lower peak is itself faster.
+    """
+    mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(mmap_max, 0)
+    yield
+    # What a process settles at once it has freed a large block.
+    mallopt(trim_threshold, 2**26)
+    mallopt(mmap_max, 2**16)
 
 
 def best_stock_budget(build: Callable[[], models.Workload]) -> float:
@@ -80,12 +97,20 @@ def measure(
     add("default")
     for rival in rivals:
         add(f"at {rival}", activation_memory_peak_limit=add(rival, **options[rival]))
+    policies = [result["policy"] for result in results]
     # A recompile here would time the default plan, not the policy.
     with torch.compiler.set_stance("fail_on_recompile"):
-        times = dict(zip((r["policy"] for r in results), taking_turns(steps, rounds)))
-    for result, (policy, seconds) in zip(results, times.items()):
+        times = dict(zip(policies, taking_turns(steps, rounds)))
+        with keeping_freed_memory():
+            taking_turns(steps, 1)
+            warm = taking_turns(steps, rounds)
+    for result, (policy, seconds), warm_seconds in zip(results, times.items(), warm):
         result["over_default"] = paired_ratio(seconds, times["default"])
         result["over_rival"] = paired_ratio(seconds, times[policy.removeprefix("at ")])
+        result["warm_over_default"] = paired_ratio(warm_seconds, warm[0])
+        result["warm_over_rival"] = paired_ratio(
+            warm_seconds, warm[policies.index(policy.removeprefix("at "))]
+        )
     return results
 
 

@@ -24,7 +24,11 @@ def _row(run: Run) -> list[str]:
     columns = [run.get(f"at {rival}") for rival in RIVALS]
     ours = list(filter(None, columns))
     slowdowns = (
-        f"{r['estimated_slowdown']:.0%} / {r['over_default'][0] - 1:.0%}" for r in ours
+        f"{r['estimated_slowdown']:.0%} / "
+        + " / ".join(
+            f"{r[key][0] - 1:.0%}" for key in r if key.endswith("over_default")
+        )
+        for r in ours
     )
     return [
         run["default"]["model"],
@@ -69,7 +73,10 @@ def write(folder: Path, backend: str) -> None:
         for column in ratios
     ]
     header = ["Model", *(f"× {rival}" for rival in RIVALS)]
-    header += ["Slowdowns, estimated / measured", "Peak / limit"]
+    header += [
+        "Slowdowns, estimated / measured / with freed memory kept",
+        "Peak / limit",
+    ]
     table = markdown_table(
         header, [*map(_row, runs), ["Geometric mean", *means, "", ""]]
     )
