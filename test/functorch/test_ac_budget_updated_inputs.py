@@ -111,6 +111,8 @@ class TestUpdatedInputs(TestCase):
 
         def two_forwards(fn):
             (x, w), state = mlp_inputs(layers=1), torch.zeros(32)
+            if torch.__version__ < "2.13":  # stock 2.9 refuses the second backward
+                return [torch.autograd.grad(fn(h, w, state), w) for h in (x, -x)], state
             return torch.autograd.grad(fn(x, w, state) + fn(-x, w, state), w), state
 
         for budget in (0.0, 0.4, 1.0) if backend == "aot_eager" else (1.0,):

@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import is_sym_node
 
 from ..constraints import CONSTRAINTS
 from ..constraints.base import SavedValues
+from ..graphs.nodes import is_tensor
 from ..graphs.partitioner import is_tangent, split
 from ..memory_model.simulator import Footprint
 from .dry_run import DryRun, Wrapper
@@ -134,7 +135,9 @@ class InductorSchedule:
                 self._arguments[0],
                 _values(outputs[:results]),
                 _values(_outputs(backward)),
-                [None if is_tangent(node) else node.meta.get("val") for node in wanted],
+                _values(
+                    [n if is_tensor(n) and not is_tangent(n) else None for n in wanted]
+                ),
             )
         options = {"triton.autotune_at_compile_time": False, "trace.enabled": False}
         with (
