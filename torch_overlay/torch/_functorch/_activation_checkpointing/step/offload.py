@@ -131,11 +131,12 @@ def _saved_in(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
 
     A user's Function is left out: it may rely on getting back the very same object.
     """
-    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    kind: Any = type(node)
+    is_custom = issubclass(kind, torch.autograd.function.BackwardCFunction)
     names = (
         ["_raw_saved_tensors"] * is_compiled_node(node)
         if is_custom
-        else _slot_names(type(node))
+        else _slot_names(kind)
     )
     for name in names:
         # One that was freed or edited raises, as it then will in the backward.
