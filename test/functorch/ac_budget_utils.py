@@ -19,6 +19,8 @@ from torch.utils.checkpoint import (
 
 
 BACKENDS = ("aot_eager", "inductor")
+# Stock 2.9 refuses a second backward if the first updated a buffer. 2.13 does not.
+CAN_UPDATE_TWICE = torch.__version__ >= "2.13"
 # For tests of the planner alone. A tree need not have the patch that adds slicing.
 UNSLICED = {
     name: False for name in ["activation_memory_slicing"] if hasattr(config, name)

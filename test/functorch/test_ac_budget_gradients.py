@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from ac_budget_utils import (
     assert_same_step,
+    CAN_UPDATE_TWICE,
     CountBackwards,
     mlp,
     mlp_inputs,
@@ -159,7 +160,7 @@ class TestGradientsUnderBudgets(TestCase):
         settings += [(0.0, "peak")] * (backend == "aot_eager")
         # Stock raises on a second forward: under Inductor if it writes a buffer by
         # index, and beside a replayed random op if the backward updates one.
-        forwards = 2 if backend == "aot_eager" and not noisy else 1
+        forwards = 2 if backend == "aot_eager" and not noisy and CAN_UPDATE_TWICE else 1
         settings += [(rng.uniform(0, 0.9), s) for s in rng.sample(solvers, trials)]
         # Eager is the reference unless it would draw other random numbers. It runs
         # without checkpoints, since those too would read a buffer after its update.

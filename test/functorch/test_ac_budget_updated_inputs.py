@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from ac_budget_utils import (
     assert_same_step,
     BACKENDS,
+    CAN_UPDATE_TWICE,
     CountBackwards,
     mlp,
     mlp_inputs,
@@ -111,7 +112,7 @@ class TestUpdatedInputs(TestCase):
 
         def two_forwards(fn):
             (x, w), state = mlp_inputs(layers=1), torch.zeros(32)
-            if torch.__version__ < "2.13":  # stock 2.9 refuses the second backward
+            if not CAN_UPDATE_TWICE:
                 return [torch.autograd.grad(fn(h, w, state), w) for h in (x, -x)], state
             return torch.autograd.grad(fn(x, w, state) + fn(-x, w, state), w), state
 
