@@ -108,9 +108,6 @@ def measure(
         result["over_default"] = paired_ratio(seconds, times["default"])
         result["over_rival"] = paired_ratio(seconds, times[policy.removeprefix("at ")])
         result["warm_over_default"] = paired_ratio(warm_seconds, warm[0])
-        result["warm_over_rival"] = paired_ratio(
-            warm_seconds, warm[policies.index(policy.removeprefix("at "))]
-        )
     return results
 
 

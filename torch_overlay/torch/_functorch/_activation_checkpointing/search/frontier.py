@@ -92,7 +92,11 @@ class PeakSearch:
         self._is_large = len(graph.ops) >= _LARGE_GRAPH and bool(
             graph.ops_in(Phase.FORWARD)
         )
-        self._halves: dict[_Gap, tuple[_Gap, _Gap]] = {}
+        # Only the wide gap is the same object for every limit, and so met again.
+        self._halve_wide = functools.cache(
+            # With no sweep, only the default plan has the min-cut's choices.
+            lambda gap: self._halve(gap, self._whole_range.above)
+        )
 
     @staticmethod
     def _as_plan(estimate: Estimate) -> ScoredPlan:
@@ -234,20 +238,14 @@ class PeakSearch:
                     self._consider(self.estimate(saved))
 
     def _halve(self, gap: _Gap, richer: Estimate) -> tuple[_Gap, _Gap]:
-        if gap not in self._halves:
-            below, above, floor = gap
-            probe = (floor + above.peak) // 2
-            starts = filter(None, (below, self._evict(richer, probe)))
-            found = [self._fill(start, probe) for start in starts]
-            best = min(
-                (e for e in (below, *found) if e.peak >= below.peak),
-                key=lambda e: e.cost,
-            )
-            self._halves[gap] = (
-                _Gap(below, best, min(floor, best.peak - 1)),
-                _Gap(best, above, probe),
-            )
-        return self._halves[gap]
+        below, above, floor = gap
+        probe = (floor + above.peak) // 2
+        starts = filter(None, (below, self._evict(richer, probe)))
+        found = [self._fill(start, probe) for start in starts]
+        best = min(
+            (e for e in (below, *found) if e.peak >= below.peak), key=lambda e: e.cost
+        )
+        return _Gap(below, best, min(floor, best.peak - 1)), _Gap(best, above, probe)
 
     @functools.cached_property
     def _whole_range(self) -> _Gap:
@@ -288,8 +286,8 @@ class PeakSearch:
         # The probes depend on the limit only through the side taken, which keeps the
         # peak monotone in the limit.
         for _ in range(_WIDE_BISECTIONS if is_wide else _BISECTIONS):
-            # With no sweep, only the default plan has the min-cut's choices.
-            richer = self._whole_range.above if is_wide else gap.above
-            lower, upper = self._halve(gap, richer)
+            lower, upper = (
+                self._halve_wide(gap) if is_wide else self._halve(gap, gap.above)
+            )
             gap = upper if upper.below.peak <= limit else lower
         return self._as_plan(gap.below)
