@@ -23,7 +23,7 @@ class TestPlanSearch(TestCase):
     def test_cuts_fall_on_the_narrow_layers(self):
         graph, layers = chain([100, 10] * 6)
         cuts = CutPoints(Simulator(graph))
-        plan = cuts.plan(cuts.lowest_peak())
+        plan = cuts.plan(cuts.lowest_peak)
         self.assertTrue(plan and plan <= set(layers[1::2]), plan)
         self.assertIsNone(cuts.plan(99))
 

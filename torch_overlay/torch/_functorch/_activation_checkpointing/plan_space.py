@@ -112,20 +112,20 @@ class PlanSpace:
         redone = self.search(option.model).estimate(option.saved).redone
         return option.model.flops - self.model.flops + sum(ops[i].flops for i in redone)
 
-    def models(self) -> Iterator[GraphModel]:
+    def models(self, finest_only: bool = False) -> Iterator[GraphModel]:
         """The graph as it is, and then any rewrites of it. They are made on demand."""
         yield self.model
         if self.joint.settings.slicing and not exchanges_plans(self.joint):
-            yield from self._sliced_models()
+            yield from self._sliced_models(finest_only)
 
     @functools.cached_property
     def _slicings(self) -> Variants:
         return Variants(self.joint, self.sizes)
 
-    def _sliced_models(self) -> Iterator[GraphModel]:
+    def _sliced_models(self, finest_only: bool) -> Iterator[GraphModel]:
         room, keeps = self.model.room, self.model.graph.caller_keeps_results
         try:
-            for variant in self._slicings.all:
+            for variant in self._slicings.all[-1 if finest_only else 0 :]:
                 if variant not in self._rewritten:
                     joint = self._slicings.build(variant)
                     self._rewritten[variant] = GraphModel(
@@ -259,7 +259,8 @@ class PlanSpace:
         first form of the graph that comes within ``room``. A ``quick`` one may miss it.
         """
         options, is_a_link = [], self._is_a_link()
-        for model in self.models():
+        room = max(room, self.model.graph.floor())
+        for model in self.models(finest_only=quick):
             search = self.search(model)
             lowest = self._scored(
                 model, search.low() if quick else search.frontier()[0]

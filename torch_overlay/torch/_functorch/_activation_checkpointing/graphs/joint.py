@@ -164,7 +164,8 @@ class JointGraph:
 
     def reclassify(self, forward: Iterable[Node]) -> None:
         """After a rewrite: ``forward`` and all that it needs make up the forward."""
-        self.graph.eliminate_dead_code()
+        # Asking is slow, and an op that has users stays in any case.
+        self.graph.eliminate_dead_code(lambda n: bool(n.users) or n.is_impure())
         nodes, info = list(self.graph.nodes), self.node_info
         required_fw = OrderedSet(forward) & OrderedSet(nodes)
         from_tangents: OrderedSet[Node] = OrderedSet()

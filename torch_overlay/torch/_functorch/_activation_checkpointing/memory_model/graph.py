@@ -99,5 +99,12 @@ class MemoryGraph:
     def ops_in(self, *phases: Phase) -> list[OpId]:
         return [OpId(i) for i, op in enumerate(self.ops) if op.phase in phases]
 
+    def floor(self) -> int:
+        """What is held when the backward ends. No plan peaks lower."""
+        results = self.results if self.caller_keeps_results else frozenset()
+        return self.gradient_copies + self.bytes_of(
+            results | self.tangents | self.gradients
+        )
+
     def bytes_of(self, buffers: Iterable[BufferId]) -> int:
         return sum(map(self.sizes.__getitem__, buffers))

@@ -99,7 +99,6 @@ class Simulator:
         self._kept_results = (
             graph.results if graph.caller_keeps_results else frozenset()
         )
-        outliving = self._kept_results | graph.tangents | graph.gradients
         self._bare_forward = self._schedule(
             self._forward, 0, frozenset(), graph.results, self._inlined_in_forward
         )
@@ -113,7 +112,7 @@ class Simulator:
             for buffer in ops[index].outputs
             if buffer not in graph.results
         }
-        self._at_the_end = graph.gradient_copies + graph.bytes_of(outliving)
+        self._at_the_end = graph.floor()
 
     def _ancestors(
         self, buffers: Iterable[BufferId], stop: Buffers, seen: set[OpId]

@@ -11,6 +11,7 @@ in the model can be longer than late ones, and a shortest-path search finds how 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
 from typing import NamedTuple, TYPE_CHECKING
@@ -119,8 +120,9 @@ class CutPoints:
             for first, needed, added in segments:
                 if needed > peak:
                     break
-                if held[first] + needed <= peak and held[first] + added < best:
-                    best, choice = held[first] + added, first
+                before = held[first]
+                if before + added < best and before + needed <= peak:
+                    best, choice = before + added, first
             held.append(best)
             previous.append(choice)
         if held[-1] == math.inf:
@@ -132,9 +134,14 @@ class CutPoints:
             point = previous[point]
         return frozenset(saved)
 
+    @functools.cached_property
     def lowest_peak(self) -> float:
         """The least ``peak`` for which ``plan`` has an answer, to within 0.2%."""
-        low, high = 1.0, 2.0**64
+        # Cutting at every point needs the least for any one segment, and holds the
+        # most.
+        shortest = [segments[0] for segments in self._segments[1:]]
+        low = float(max(1, *(segment.peak for segment in shortest)))
+        high = low + sum(segment.cut_bytes for segment in shortest)
         while high > 1.002 * low:
             middle = math.sqrt(low * high)
             if self.plan(middle) is None:

@@ -40,15 +40,17 @@ if TYPE_CHECKING:
 
 # The cut points' own estimate is rough, so cuts are made for these multiples of the
 # lowest peak that it promises, and the simulator picks among them.
-_CUT_PEAKS = (1, 1.02, 1.05, 1.1, 1.2, 1.4, 1.7, 2, 3, 5)
+# The lowest is nearly always among the first few.
+_LOW_CUT_PEAKS, _HIGH_CUT_PEAKS = (1, 1.02, 1.05), (1.1, 1.2, 1.4, 1.7, 2, 3, 5)
 # A fill or an eviction moves the peak, which the next round sees. Each round costs one
 # simulation, and later ones seldom change anything.
 _FILL_ROUNDS = 3
 _EVICTION_ROUNDS = 4
 # These narrow the gap between two plans of the frontier to 3% of itself.
 _BISECTIONS = 5
-# A graph of this many ops is large. Its one wide gap takes this many bisections.
-_LARGE_GRAPH, _WIDE_BISECTIONS = 2500, 7
+# A graph of this many ops is large. Its one wide gap is narrowed to this share of the
+# peak.
+_LARGE_GRAPH, _NARROW_GAP = 2500, 0.04
 # Cost falls steeply just above the lowest peak, so this power crowds the targets there.
 _SWEEP_SKEW = 1.5
 # A simulation is linear in the graph. Dividing these by the number of ops gives each of
@@ -164,18 +166,20 @@ class PeakSearch:
         return estimate if estimate.peak <= limit else None
 
     @functools.cached_property
-    def _bases(self) -> list[Estimate]:
+    def _cuts(self) -> CutPoints:
+        return CutPoints(self.estimate)
+
+    def _bases(self, *factors: float) -> list[Estimate]:
         """Plans that save only cut points, the lowest first."""
-        cuts = CutPoints(self.estimate)
-        lowest = cuts.lowest_peak()
-        plans = [cuts.plan(lowest * factor) for factor in _CUT_PEAKS] + [frozenset()]
+        lowest = self._cuts.lowest_peak
+        plans = [self._cuts.plan(lowest * factor) for factor in factors] + [frozenset()]
         bases = (
             self.estimate(plan) for plan in dict.fromkeys(plans) if plan is not None
         )
         return sorted(bases, key=lambda base: base.peak)
 
     def _sweep(self) -> None:
-        base, *_ = bases = self._bases
+        base, *_ = bases = self._bases(*_LOW_CUT_PEAKS, *_HIGH_CUT_PEAKS)
         lean = self.estimate(self._lean_plan())
         # The min-cut redoes costly ops that it does not know, such as CPU attention.
         candidates = self._candidates(lean, flops_only=True)
@@ -249,7 +253,8 @@ class PeakSearch:
 
     @functools.cached_property
     def _whole_range(self) -> _Gap:
-        base, default = self._bases[0], self.estimate(self.default.saved)
+        base = self._bases(*_LOW_CUT_PEAKS)[0]
+        default = self.estimate(self.default.saved)
         lowest = self._fill(base, base.peak) if base.peak < default.peak else default
         return _Gap(lowest, default, lowest.peak)
 
@@ -272,22 +277,21 @@ class PeakSearch:
         """The cheapest plan found whose peak is at most ``limit``."""
         if limit >= self.default.peak:
             return self.default
-        if is_wide := self._is_large and limit >= self.low().peak:
-            gap = self._whole_range
-        else:
-            frontier = self.frontier()
-            place = bisect.bisect_right(frontier, limit, key=lambda plan: plan.peak)
-            if place == 0:
-                return None
-            below, above = (
-                self.estimate(p.saved) for p in frontier[place - 1 : place + 1]
-            )
-            gap = _Gap(below, above, below.peak)
         # The probes depend on the limit only through the side taken, which keeps the
         # peak monotone in the limit.
-        for _ in range(_WIDE_BISECTIONS if is_wide else _BISECTIONS):
-            lower, upper = (
-                self._halve_wide(gap) if is_wide else self._halve(gap, gap.above)
-            )
+        if self._is_large and limit >= self.low().peak:
+            gap = self._whole_range
+            while gap.above.peak - gap.floor > max(_NARROW_GAP * gap.floor, 1):
+                lower, upper = self._halve_wide(gap)
+                gap = upper if upper.below.peak <= limit else lower
+            return self._as_plan(gap.below)
+        frontier = self.frontier()
+        place = bisect.bisect_right(frontier, limit, key=lambda plan: plan.peak)
+        if place == 0:
+            return None
+        below, above = (self.estimate(p.saved) for p in frontier[place - 1 : place + 1])
+        gap = _Gap(below, above, below.peak)
+        for _ in range(_BISECTIONS):
+            lower, upper = self._halve(gap, gap.above)
             gap = upper if upper.below.peak <= limit else lower
         return self._as_plan(gap.below)

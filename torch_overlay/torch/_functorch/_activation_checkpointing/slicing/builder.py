@@ -9,6 +9,7 @@ from typing import Any, TYPE_CHECKING
 import sympy
 import torch
 from torch._guards import detect_fake_mode
+from torch.fx.experimental.proxy_tensor import py_sym_types
 from torch.fx.node import map_arg
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.functions import FloorDiv, Max
@@ -85,23 +86,27 @@ class Builder:
         node.meta["val"] = self.evaluate(target, *args, **kwargs)
         return node
 
-    def _describe(self, value: Any) -> Any:
+    def describe(self, value: Any) -> Any:
+        """A key that is equal for nodes, tensors or lists of them that look alike."""
         if isinstance(value, torch.fx.Node):
             if value not in self._descriptions:
-                self._descriptions[value] = self._describe(_value(value))
+                self._descriptions[value] = self.describe(
+                    value.meta.get("val", value.name)
+                )
             return self._descriptions[value]
         if isinstance(value, torch.Tensor):
-            layout = self._describe((value.shape, value.stride()))
-            return layout, value.dtype, value.device
+            stride = value.stride() if value.layout == torch.strided else value.layout
+            return self.describe((value.shape, stride)), value.dtype, value.device
         if isinstance(value, (tuple, list)):
-            return tuple(map(self._describe, value))
-        return (
-            value.node.expr if isinstance(value, torch.SymInt) else (type(value), value)
-        )
+            return tuple(map(self.describe, value))
+        # Hashing a symbolic number would add a guard on its value.
+        return type(value), value.node.expr if isinstance(
+            value, py_sym_types
+        ) else value
 
     def evaluate(self, target: Any, *args: Any, **kwargs: Any) -> Any:
         """A call's fake value. Alike calls share one, since symbolic ones are slow."""
-        key = self._describe((args, list(kwargs.items())))
+        key = self.describe((args, list(kwargs.items())))
         if (target, key) not in self._values:
             with self._mode, torch.no_grad():
                 value = target(*map_arg(args, _value), **map_arg(kwargs, _value))

@@ -130,24 +130,34 @@ class SpanFinder:
                 own = sizes.of(node.meta["val"].numel())
                 self._numel[node] = min(own, self._numel.get(base, own))
         self._taken: OrderedSet[Node] = OrderedSet()
-        self._rules: dict[tuple[Node, int | None, Axis], Rule | None] = {}
+        self._first_of_kind: dict[object, Node] = {}
         # Each op is flooded over from many seeds, along many axes.
+        self._twin = functools.cache(self._twin_of)
+        self._usable_rule = functools.cache(self._usable_rule_of)
         self._uses = functools.cache(self._uses_of)
         self._reach = functools.cache(self._reach_of)
+        self._largest_result = functools.cache(self._largest_result_of)
+
+    def _twin_of(self, op: Node) -> Node:
+        """The first op seen that is like ``op``: layers repeat, and so do rules."""
+        if not isinstance(op.target, torch._ops.OpOverload):
+            return op
+        call = self._build.describe((op, op.args, list(op.kwargs.items())))
+        return self._first_of_kind.setdefault((op.target, call, *results(op)), op)
+
+    def _usable_rule_of(self, op: Node, slot: int | None, axis: Axis) -> Rule | None:
+        if (rule := rule_for(op, slot, axis)) is None:
+            return None
+        tensors = [*operands(op), *results(op).values()]
+        sizes = {size for node in tensors for size in shape_of(node.meta["val"])}
+        # Only an op's sole result can be added up.
+        sums = [i for i in results(op) if i and rule.results[i].dim == SUM]
+        return rule if all(map(self._build.can_express, sizes)) and not sums else None
 
     def _rule(self, op: Node, slot: int | None, axis: Axis) -> Rule | None:
-        if op in self._taken:
+        if op in self._taken or op.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
             return None
-        if (op, slot, axis) not in self._rules:
-            is_kept = op.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
-            rule = None if is_kept else rule_for(op, slot, axis)
-            tensors = [*operands(op), *results(op).values()] if rule else []
-            sizes = {size for node in tensors for size in shape_of(node.meta["val"])}
-            is_known = all(map(self._build.can_express, sizes))
-            # Only an op's sole result can be added up.
-            sums = [i for i in results(op) if i and rule and rule.results[i].dim == SUM]
-            self._rules[op, slot, axis] = rule if is_known and not sums else None
-        return self._rules[op, slot, axis]
+        return self._usable_rule(self._twin(op), slot, axis)
 
     def _uses_of(self, value: Node, axis: Axis) -> list[tuple[Node, Rule]]:
         """The ops that make and read ``value``, if they can slice it along ``axis``."""
@@ -358,7 +368,9 @@ class SpanFinder:
                     least = share * self._numel[seed]
                     rules = self._flood(node, axis, least)
                     if previous is None:
-                        tried.update(op for op in rules if self._is_as_large(op, least))
+                        tried.update(
+                            o for o in rules if self._largest_result(o) >= least
+                        )
                     if len(rules) > _MOST_OPS:
                         break
                     if rules != previous and (span := self._span(rules, length, least)):
@@ -373,8 +385,8 @@ class SpanFinder:
                 tried.update(self._taken)
         return found
 
-    def _is_as_large(self, op: Node, least: float) -> bool:
-        return any(self._numel.get(node, 0) >= least for node in results(op).values())
+    def _largest_result_of(self, op: Node) -> int:
+        return max((self._numel.get(n, 0) for n in results(op).values()), default=0)
 
     def _rank(self, span: Span) -> tuple[float, int]:
         """Lower is better: what stays whole however finely the span is sliced."""

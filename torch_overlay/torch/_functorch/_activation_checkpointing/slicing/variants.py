@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 # Each variant's slices are this many times smaller than those of the one before.
-_STEP = 4
+_STEP, _CLOSE = 4, 1.5
 
 
 class Variant(NamedTuple):
@@ -78,7 +78,8 @@ class Variants:
         floor: float = max((span.boundary for span in self._spans), default=0)
         floor = max(floor, size / MOST_SLICES / _STEP)
         while size > floor:
-            size = max(size / _STEP, floor)
+            # A variant that is close to the finest would not repay its planning.
+            size = size / _STEP if size / _STEP > _CLOSE * floor else floor
             counts = tuple(self._count(span, size) for span in self._spans)
             if max(counts) > 1 and Variant(counts) not in self.all:
                 self.all.append(Variant(counts))
