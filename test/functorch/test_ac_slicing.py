@@ -103,6 +103,13 @@ NETS = {
 ENDS_IN_A_SCALAR = "cross_entropy weights_and_smoothing shifted z_loss distillation"
 
 
+def lowest_peak():
+    torch._dynamo.reset()
+    return torch._functorch.config.patch(
+        activation_memory_budget_solver="peak", activation_memory_budget=0.0
+    )
+
+
 def lowest(net, tensors, backend="aot_eager", dynamic=False, **settings):
     """The step with the lowest peak, and the spans that it slices."""
     sliced, finish = [], Planner.finish
@@ -200,6 +207,52 @@ class TestSlicing(TestCase):
             lambda x, y, w, v: 50 * cross_entropy(Clip.apply(x @ w.t()), y), inputs()
         )
 
+    def test_a_backward_that_divides_by_its_gradient(self):
+        class Invert(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 1)
+            backward = staticmethod(lambda ctx, grad: torch.div(2.0, grad))
+
+        self.check(lambda *tensors: 3 * Invert.apply(head()(*tensors)), inputs())
+
+    def test_a_complex_number_after_the_loss(self):
+        def net(*tensors):
+            loss = head()(*tensors)
+            return torch.complex(loss * 0 + 1, loss).abs()
+
+        self.check(net, inputs())
+
+    @parametrize("peak", ["amax", "threshold"])
+    def test_ties_are_sought_in_the_values_that_the_forward_made(self, peak):
+        def model(x, y, w, v):
+            logits = x @ w.t()
+            top = logits.amax(-1, keepdim=True)
+            if peak == "threshold":
+                top = (logits * (logits >= top.detach())).sum(-1)
+            return cross_entropy(logits, y) + top.square().mean(), logits
+
+        x, y, w, v = tensors = inputs(batch=1, length=37)
+        with lowest_peak():
+            loss, _ = torch.compile(model, backend="aot_eager")(*tensors)
+        want = torch.autograd.grad(model(*tensors)[0], (x, w))
+        self.assertEqual(torch.autograd.grad(loss, (x, w)), want)
+
+    @parametrize("backend", ["aot_eager", "inductor"])
+    def test_the_caller_divides_by_a_count_of_no_labels(self, backend):
+        x, y, w, v = tensors = inputs()
+        y.fill_(-100)
+        with lowest_peak():
+            total = torch.compile(head(reduction="sum"), backend=backend)(*tensors)
+            grads = torch.autograd.grad(total / (y >= 0).sum(), (x, w))
+        self.assertFalse(any(grad.any() for grad in grads))
+
+    def test_a_double_backward_is_refused(self):
+        x, *_ = tensors = inputs()
+        with lowest_peak():
+            loss = torch.compile(in_float32, backend="aot_eager")(*tensors)
+        (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+        with self.assertRaisesRegex(RuntimeError, "double backward|donated buffers"):
+            (loss + grad.square().sum()).backward()
+
     def test_every_label_ignored(self):
         tensors = inputs()
         tensors[1].fill_(-100)
@@ -219,9 +272,7 @@ class TestSlicing(TestCase):
 
         tensors = inputs()
         compiled = torch.compile(model, backend="aot_eager")
-        with torch._functorch.config.patch(
-            activation_memory_budget_solver="peak", activation_memory_budget=0.0
-        ):
+        with lowest_peak():
             self.assertEqual(step(compiled, *tensors), step(model, *tensors))
         if not used:
             peak = measured_peak(lambda: step(compiled, *tensors))

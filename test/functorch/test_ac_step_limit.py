@@ -21,6 +21,8 @@ from torch._functorch._activation_checkpointing.step.meters import (
     CpuMeter,
 )
 from torch._functorch._activation_checkpointing.step.offload import CAN_OFFLOAD
+from torch._functorch._activation_checkpointing.step.planning import StepPlans
+from torch._functorch._activation_checkpointing.step_planner import StepPlanner
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -337,6 +339,75 @@ class TestStepLimit(TestCase):
         training.steps(2)
         self.assertIn("over the step_memory_limit", self.warnings[1])
         self.assertTrue(limit - MIB <= training.peak() <= limit)
+
+    def test_gradient_accumulation_that_starts_late(self):
+        limit = self.limited(6 * MIB, step_memory_reserve=0)
+        training = Training(whole).steps(4)
+        training.micro_batches = 2
+        self.assertLessEqual(training.steps(2).peak(), limit)
+
+    def test_a_constant_that_changes_makes_another_graph(self):
+        def repeating(compile, blocks):
+            blocks.copies = 1
+            return compile(lambda x: blocks(x.repeat(blocks.copies, 1)).square().mean())
+
+        self.limited(6 * MIB)
+        training = Training(repeating).steps(4)
+        training.blocks.copies = 8
+        with self.assertRaises(PeakLimitError):
+            training.steps(3)
+
+    @parametrize("backend", ["aot_eager", "inductor"])
+    def test_a_graph_that_is_retained_now_and_then(self, backend):
+        self.limited(100 * MIB)
+        training = Training(lambda compile, b: whole(compile, b[:1]), backend)
+        weight = training.blocks[0].up.weight
+        for step in range(6):
+            loss = training.loss(torch.randn(256, 32))
+            if step % 5 == 0:
+                (first,) = torch.autograd.grad(loss, weight, retain_graph=True)
+            loss.backward()
+            last = weight.grad.clone()
+            training.update()
+        self.assertEqual(first, last)
+
+    def test_an_evaluation_that_passes_the_limit_is_reported(self):
+        self.limited(6 * MIB)
+        training = Training(whole).steps(4)
+        with torch.no_grad():
+            for rows in (100, 200, 400):
+                training.loss(torch.randn(rows, 32))
+            self.assertEqual(len(self.warnings), 1)
+            for _ in range(2):
+                training.loss(torch.randn(8000, 32))
+        self.assertEqual(len(self.warnings), 2)
+        self.assertIn("with no backward peaked at", self.warnings[1])
+
+    def test_a_step_that_fits_is_not_refused_on_an_estimate(self):
+        choice = StepPlanner._choice
+
+        def overstated(*args):
+            true = choice(*args)
+            footprint = true.footprint._replace(
+                backward=true.footprint.backward + 9 * MIB
+            )
+            return true._replace(footprint=footprint, is_exact=False)
+
+        limit = self.limited(6 * MIB)
+        with mock.patch.object(StepPlanner, "_choice", overstated):
+            self.assertLessEqual(Training(whole).steps(4).peak(), limit)
+
+    def test_a_first_graph_holds_little_while_the_step_is_measured(self):
+        def with_a_wide_head(compile, blocks):
+            body = compile(lambda x: blocks(x.detach()).repeat(1, 64))
+            head = compile(lambda y: y.sin().square().mean())
+            return lambda x: head(body(x))
+
+        self.limited(MIB)
+        with self.assertRaisesRegex(PeakLimitError, "graph_breaks") as caught:
+            Training(with_a_wide_head).steps(3)
+        plans = StepPlans(step_limit._controller.timelines, 0)
+        self.assertLess(caught.exception.lowest, 1.05 * plans.lowest().peak())
 
     def test_a_batch_that_cannot_fit_is_refused_at_once(self):
         self.limited(6 * MIB)

@@ -50,6 +50,19 @@ def is_compiled_node(node: Any) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "compiled_fw")
 
 
+def _expose_double_backward(tangents: Any) -> Any:
+    """Before torch 2.13, it is refused only if the backward reads a tensor with a grad.
+
+    A plan may save none, and the second derivative would then be dropped in silence.
+    """
+    if not torch.is_grad_enabled():
+        return None
+    return tuple(
+        t if t is None or t.requires_grad else t.detach().requires_grad_()
+        for t in tangents
+    )
+
+
 def follow_backward(
     results: Any, first_node: int, on_event: Callable[[str, Any], None]
 ) -> bool:
@@ -73,6 +86,7 @@ def follow_backward(
             on_event("retained" if retained else "done", ())
 
         node.register_prehook(lambda tangents: on_event("backward", tangents))
+        node.register_prehook(_expose_double_backward)
         node.register_hook(after)
         weakref.finalize(node, on_event, "dropped", ()).atexit = False
         return True
@@ -98,7 +112,7 @@ def checking_calls(compiled: Callable[..., Any]) -> Callable[..., Any]:
         results = compiled(*args)
 
         def on_event(event: str, tangents: Any) -> None:
-            if event == "backward" and len(_waiting) > 1:
+            if event == "backward" and token in _waiting and len(_waiting) > 1:
                 warn_once(
                     'activation_memory_peak_limit and the "peak" solver plan one call '
                     "of one graph, but this step keeps several alive at once (graph "
@@ -107,7 +121,7 @@ def checking_calls(compiled: Callable[..., Any]) -> Callable[..., Any]:
                 )
             _waiting.discard(token)
 
-        if not is_checkpointed and follow_backward(results, first_node, on_event):
+        if follow_backward(results, first_node, on_event) and not is_checkpointed:
             _waiting.add(token)
         return results
 

@@ -81,6 +81,8 @@ def _join_the_step(
     _tell_partitioner(options, STEP_REQUEST, request)
     # A hit would skip the planner. Inductor's own cache still spares the kernels.
     stack.enter_context(_without_cache())
+    if not request.may_donate:
+        stack.enter_context(config.patch(donated_buffer=False))
     if settings.has_step_limit:  # ranks recompile at different times
         stack.enter_context(config.patch(_sync_decision_cross_ranks=False))
     return request

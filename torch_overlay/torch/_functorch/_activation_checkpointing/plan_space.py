@@ -252,11 +252,14 @@ class PlanSpace:
         takes_activations = any(g is not None and x not in static for x, g in pairs)
         return takes_activations and not self.returns_a_loss()
 
-    def lean(self, room: float = 0, quick: bool = False) -> Option:
+    def lean(
+        self, room: float = 0, quick: bool = False, is_followed: bool = False
+    ) -> Option:
         """The lowest plan, unless the graph may be one of many that are alive at once.
 
         It then holds nothing that it need not. The search for a lower peak stops at the
         first form of the graph that comes within ``room``. A ``quick`` one may miss it.
+        If the graph ``is_followed`` by others, what it holds counts beside its peak.
         """
         options, is_a_link = [], self._is_a_link()
         room = max(room, self.model.graph.floor())
@@ -267,7 +270,12 @@ class PlanSpace:
             )
             bare = self._scored(model, search.score(frozenset()))
             is_block = bare.footprint.peak() <= _BLOCK_PEAK * lowest.footprint.peak()
-            options.append(bare if is_block and is_a_link else lowest)
+            if is_block and is_a_link:
+                lowest = bare
+            elif is_followed and model.graph.ops_in(Phase.FORWARD):
+                sparest = self._scored(model, search.sparest())
+                lowest = min(lowest, sparest, key=lambda o: o.footprint.peak(1))
+            options.append(lowest)
             if options[-1].footprint.peak() <= room:
                 break
         calls = MANY_CALLS if is_a_link else 0

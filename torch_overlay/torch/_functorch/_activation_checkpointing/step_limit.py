@@ -12,7 +12,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch import config
-from torch._guards import CompileContext
+from torch._guards import CompileContext, TracingContext
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .call_checks import (
@@ -24,6 +24,8 @@ from .call_checks import (
 from .report.step_report import write_step_report
 from .step.census import take_census
 from .step.controller import Controller
+from .step.graphs import size_places, sizes_at
+from .step.inference import watching_inference
 from .step.planning import StepPlans
 from .step.settings import read_step_limit, read_step_reserve
 from .step.timeline import Call
@@ -69,7 +71,7 @@ def _at_exit() -> None:
     if (controller := _controller) is None:
         return
     controller.stop_watching()
-    if controller.sharing is None and controller.timelines:
+    if controller.sharing is None and controller.timelines and not controller.floor:
         plans = StepPlans(controller.timelines, 0)
         write_step_report(controller, plans, plans.as_running(0))
     if (error := getattr(sys, "last_value", None)) is None:
@@ -134,19 +136,6 @@ def _guard_on(compile: Compile) -> None:
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
-def _size_places(examples: Any) -> dict[Any, tuple[int, int | None]]:
-    """For each symbol, an argument that holds it, and the dimension if it has any."""
-    places: dict[Any, tuple[int, int | None]] = {}
-    for index, example in enumerate(examples):
-        sizes = (
-            enumerate(example.shape) if torch.is_tensor(example) else [(None, example)]
-        )
-        for dim, size in sizes:
-            if isinstance(size, torch.SymInt):
-                places.setdefault(size.node.expr, (index, dim))
-    return places
-
-
 class StepRequest:
     """A graph's passage through the compiler. The partitioner finds it in ``meta``."""
 
@@ -166,6 +155,9 @@ class StepRequest:
         if _controller is not None:
             _controller.begin_step()
             _controller.mark("other")
+        # PyTorch gives up donation only if a graph's first backward retains it, and
+        # that of a recompile may fall on a step that does not.
+        self.may_donate = _controller is None or not _controller.retains_graphs
 
     def open(self, device: torch.device) -> Controller | None:
         self.controller = _controller_for(device)
@@ -182,20 +174,20 @@ class StepRequest:
     def watching(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         controller, compile = self.controller, self.compile
         # They are the first batch's real tensors, which the graph's meta must not keep.
-        places, self.examples = _size_places(self.examples), ()
+        places, self.examples = size_places(self.examples), ()
+        metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+        if not self.may_donate and metadata and metadata.bw_donated_idxs is None:
+            metadata.bw_donated_idxs = []  # the backward takes None for a donation
         if controller is None or compile is None:
-            return compiled
+            return watching_inference(compiled, places, lambda: _controller)
         controller.mark("compiled")
         controller.compiled(compile)
         if controller.limit is not None and CompileContext.try_get() is not None:
             _guard_on(compile)
 
         def sizes_in(args: Any) -> dict[Any, int]:
-            sizes = dict(compile.sizes)
-            for symbol in sizes.keys() & places.keys():
-                index, dim = places[symbol]
-                sizes[symbol] = args[index] if dim is None else args[index].size(dim)
-            return sizes
+            given = sizes_at(places, args)
+            return {s: given.get(s, size) for s, size in compile.sizes.items()}
 
         @functools.wraps(compiled)
         def run(*args: Any) -> Any:

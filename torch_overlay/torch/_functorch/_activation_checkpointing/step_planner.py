@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from typing import Any, TYPE_CHECKING
@@ -60,12 +61,11 @@ def describe_residents(census: Census) -> str:
 
 def _identity(joint: JointGraph) -> str:
     """The same whenever Dynamo traces the same graph again."""
-    inputs = joint.graph.find_nodes(op="placeholder")
-    shapes = [
-        (value.shape, value.dtype) for node in inputs for value in tensors_of(node)
+    nodes = [
+        (str(node.target), [(value.shape, value.dtype) for value in tensors_of(node)])
+        for node in joint.graph.nodes
     ]
-    targets = [str(node.target) for node in joint.graph.nodes]
-    return hashlib.sha256(repr((shapes, targets)).encode()).hexdigest()
+    return hashlib.sha256(repr(nodes).encode()).hexdigest()
 
 
 def _device_has_room(device: torch.device, size: int) -> bool:
@@ -194,9 +194,10 @@ class StepPlanner:
         growth = _LEAN_GROWTH if size_range.is_dynamic else 1
         free = controller.target - level - to_come
         controller.expect_room(free)
-        option = space.lean(free * _CAUTION / growth)
+        lean = functools.partial(space.lean, is_followed=not space.returns_a_loss())
+        option = lean(free * _CAUTION / growth)
         peak = option.footprint.peak()
-        if size_range.is_dynamic and option != space.lean(0):
+        if size_range.is_dynamic and option != lean(0):
             size_range.guard_above(space.sizes, peak, peak * (growth - 1))
         self._record(space, option, self._choice(space, option), False)
         plan = self._planner.as_plan(option, None)

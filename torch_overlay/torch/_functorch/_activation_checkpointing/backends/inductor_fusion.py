@@ -29,7 +29,10 @@ _REDUCTIONS = (
 )
 # Lowered to loops, though the min-cut does not list them as fusible.
 _OTHER_LOOPS = (aten.cat, aten.constant_pad_nd, aten.embedding, prims.inductor_random)
-_SCATTERS = (aten._unsafe_index_put, aten.index_put, aten.scatter_add)
+_SCATTERS = (
+    *(aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate),
+    *(aten.index_put, aten.scatter_add),
+)
 # Inductor stores a result with several users if it reads more buffers than this, or,
 # on the CPU, if it takes one of the costly ops. With one user it allows more reads.
 _SHARED_READS, _MOST_READS = 4, 8

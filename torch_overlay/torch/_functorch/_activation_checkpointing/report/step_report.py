@@ -34,7 +34,8 @@ def _describe(
 ) -> dict[str, Any]:
     unlimited = plans.offloading_for(2**62).under(2**62)
     fastest, usable = plans.time(unlimited), 1 - controller.reserve
-    low, high = plans.offloading_for(0).lowest().peak(), unlimited.peak()
+    low = max(plans.offloading_for(0).lowest().peak(), controller.floor)
+    high = max(unlimited.peak(), low)
     # The cost falls steeply at first, so the rows are closer together there.
     shares = ((row / (_SIZE_ROWS - 1)) ** 2 for row in range(_SIZE_ROWS))
     peaks = (low + share * (high - low) for share in shares)

@@ -258,6 +258,10 @@ class PeakSearch:
         lowest = self._fill(base, base.peak) if base.peak < default.peak else default
         return _Gap(lowest, default, lowest.peak)
 
+    def sparest(self) -> ScoredPlan:
+        """Cut points alone: a low peak, with none of the room under it filled."""
+        return self._as_plan(self._bases(*_LOW_CUT_PEAKS)[0])
+
     def low(self) -> ScoredPlan:
         """The lowest plan that is quick to find. A large graph may have a lower one."""
         if self._is_large:

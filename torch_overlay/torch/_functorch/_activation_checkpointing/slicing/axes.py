@@ -72,6 +72,7 @@ _REDUCTIONS = SUMS | _ops("amax amin any argmax logsumexp var var_mean")
 _ALONG_DIM = _ops("""_log_softmax _log_softmax_backward_data _safe_softmax _softmax
     _softmax_backward_data cat cumsum gather glu glu_backward
     scatter scatter_add slice slice_backward slice_scatter split split_with_sizes""")
+_EQUALITIES, _ORDERINGS = _ops("eq ne sgn sign"), _ops("ge gt le lt")
 # A longer shift would leave too little of the first or the last slice.
 _LONGEST_SHIFT = 8
 
@@ -94,6 +95,12 @@ def operands(node: Node) -> list[Node]:
     found: list[Node] = []
     map_arg((node.args, node.kwargs), found.append)
     return list(filter(is_tensor, found))
+
+
+def seeks_ties(node: Node) -> bool:
+    """Whether an op compares what may well be equal, such as x and its maximum."""
+    op = getattr(node.target, "overloadpacket", None)
+    return op in _EQUALITIES or (op in _ORDERINGS and len(operands(node)) > 1)
 
 
 def shape_of(value: torch.Tensor) -> list[Size]:

@@ -13,6 +13,7 @@ import torch
 from torch.utils._ordered_set import OrderedSet
 
 from ..graphs.nodes import base_of, is_tensor, view_source
+from ..graphs.sizes import tensors_of
 from .axes import argument, operands
 
 
@@ -56,6 +57,8 @@ def _is_zero(value: Any) -> bool:
 def is_linear(node: Node, scaled: Collection[Node]) -> bool:
     """Whether scaling all of ``scaled`` by one number scales ``node`` by it too."""
     op = getattr(node.target, "overloadpacket", None)
+    if any(value.is_complex() for x in operands(node) for value in tensors_of(x)):
+        return False  # its real part is not linear in a complex number
     if view_source(node) is not None:
         return node.target is not aten.view.dtype
     if op is None or not is_tensor(node) or not node.meta["val"].is_floating_point():
@@ -76,7 +79,8 @@ def is_linear(node: Node, scaled: Collection[Node]) -> bool:
             flag or _is_zero(term) for flag, term in zip(is_scaled, terms)
         )
     is_derivative = node.target.namespace == "aten" and "_backward" in str(op)  # type: ignore[union-attr]
-    return (op in _OF_FIRST or is_derivative) and flags[0] and sum(flags) == 1
+    is_first = isinstance(node.args[0], torch.fx.Node) and node.args[0] in scaled
+    return (op in _OF_FIRST or is_derivative) and is_first and sum(flags) == 1
 
 
 def scalar_factors(

@@ -201,18 +201,32 @@ def _join(
     return joined
 
 
+def _scalar_like(build: Builder, node: Node, number: int) -> Node:
+    options = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
+    return build.call(node, aten.full.default, [], number, **options)
+
+
 def _with_unit_factor(build: Builder, loop: Loop) -> dict[Node, Node]:
     """The nodes between the factor and the loop, as they are when the factor is 1."""
     if loop.factor is None:
         return {}
-    value = loop.factor.meta["val"]
-    options = {"dtype": value.dtype, "device": value.device}
-    copies = {loop.factor: build.call(loop.factor, aten.full.default, [], 1, **options)}
+    copies = {loop.factor: _scalar_like(build, loop.factor, 1)}
     for node in sorted(loop.scaled):
         if producer(node) not in loop.rules:
             args, kwargs = map_arg((node.args, node.kwargs), lambda n: copies.get(n, n))
             copies[node] = build.call(node, node.target, *args, **kwargs)
     return copies
+
+
+def _scaled(build: Builder, like: Node, gradient: Node, factor: Node) -> Node:
+    """``gradient * factor``, but a gradient of zeros stays so, whatever the factor is.
+
+    If every label is ignored, a caller who divides by their number makes it infinite.
+    """
+    is_nonzero = build.call(like, aten.any.default, gradient)
+    zero = _scalar_like(build, factor, 0)
+    factor = build.call(like, aten.where.self, is_nonzero, factor, zero)
+    return build.call(like, aten.mul.Tensor, gradient, factor)
 
 
 def _run_slices(
@@ -261,7 +275,7 @@ def unroll(build: Builder, sizes: Sizes, loop: Loop, bounds: list[Size]) -> None
         build.assign(loop.in_forward)
         for node in leaving:
             if node in loop.scaled:
-                new[node] = build.call(node, aten.mul.Tensor, new[node], loop.factor)
+                new[node] = _scaled(build, node, new[node], loop.factor)
             new[node] = build.cast(node, new[node], node.meta["val"].dtype)
             build.assign(loop.in_forward and node not in loop.scaled)
             if "recompute" in node.meta:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graphs.nodes import base_of, is_collective, is_tensor, producer, view_source
 from ..graphs.partitioner import is_tangent, must_be_in_backward, must_recompute
-from .axes import Axis, operands, RESHAPES, rule_for, shape_of, SUM
+from .axes import Axis, operands, RESHAPES, rule_for, seeks_ties, shape_of, SUM
 from .linearity import scalar_factors
 
 
@@ -109,6 +109,21 @@ def _depends_on_layout(node: Node) -> bool:
             if "as_strided" in str(user.target):
                 return True
             views += [user] * (view_source(user) is not None)
+    return False
+
+
+def _compares_any(loop: dict[Node, Rule], sources: OrderedSet[Node]) -> bool:
+    """Whether the loop looks for exact ties in what it computes from ``sources``.
+
+    A matmul rounds a slice otherwise than the whole, so no element of a rebuilt slice
+    need equal the maximum that the forward found.
+    """
+    derived = OrderedSet(op for op in loop if op in sources)
+    for op in loop:
+        if reads := [x for x in operands(op) if producer(x) in derived]:
+            if seeks_ties(op) and any(x.meta["val"].is_floating_point() for x in reads):
+                return True
+            derived.add(op)
     return False
 
 
@@ -275,28 +290,34 @@ class SpanFinder:
             if (closed := self._closed(own)) is None:
                 return None
             loops.append(Loop(closed, in_forward, OrderedSet(closed)))
-            # The backward rebuilds each slice of the forward's large tensors.
-            stack = [] if in_forward else list(closed)
-            while stack:
-                op = stack.pop()
-                for node, axis in zip(operands(op), closed[op].operands):
-                    maker = producer(node)
-                    if (
-                        self._numel.get(node, 0) < least
-                        or maker not in rules
-                        or not axis
-                    ):
-                        continue
-                    place = 0 if maker is node else node.args[1]
-                    if rules[maker].results[place] != axis:  # type: ignore[index]
-                        return None
-                    if maker not in closed:
-                        closed[maker] = rules[maker]
-                        stack.append(maker)
-            loops[-1].rules = {
-                op: closed[op] for op in sorted(closed, key=self._order.__getitem__)
-            }
+            if not in_forward:
+                rebuilding = self._rebuilding(closed, rules, least)
+                if rebuilding and _compares_any(rebuilding, whole):
+                    sliced = {op: r for op, r in rules.items() if op not in whole}
+                    rebuilding = self._rebuilding(closed, sliced, least)
+                if rebuilding is None:
+                    return None
+                loops[-1].rules = rebuilding
         return loops
+
+    def _rebuilding(
+        self, backward: dict[Node, Rule], rules: dict[Node, Rule], least: float
+    ) -> dict[Node, Rule] | None:
+        """``backward``, and those of ``rules`` that rebuild its large operands."""
+        loop, stack = dict(backward), list(backward)
+        while stack:
+            op = stack.pop()
+            for node, axis in zip(operands(op), loop[op].operands):
+                maker = producer(node)
+                if self._numel.get(node, 0) < least or maker not in rules or not axis:
+                    continue
+                place = 0 if maker is node else node.args[1]
+                if rules[maker].results[place] != axis:  # type: ignore[index]
+                    return None
+                if maker not in loop:
+                    loop[maker] = rules[maker]
+                    stack.append(maker)
+        return {op: loop[op] for op in sorted(loop, key=self._order.__getitem__)}
 
     def _span(self, rules: dict[Node, Rule], length: Size, least: float) -> Span | None:
         whole = self._escaping(rules, least)

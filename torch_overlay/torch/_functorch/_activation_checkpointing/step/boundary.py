@@ -23,6 +23,8 @@ class StepBoundary:
 
     def __init__(self) -> None:
         self.at_start = True
+        # Whether a backward has run in this step, so that gradients are held.
+        self.has_gradients = False
         self._waiting: dict[Call, None] = {}
         self._optimizers: set[int] = set()
         # Whether some call is always waiting, as under retain_graph.
@@ -36,6 +38,8 @@ class StepBoundary:
             return
         if event == "forward":
             self.at_start = False
+        elif event == "backward":
+            self.has_gradients = True
         elif event == "returned" and call.has_backward and not in_backward():
             self._waiting[call] = None
             call.compile.graph.waiting += call.holds
@@ -55,5 +59,5 @@ class StepBoundary:
         return bool(self._optimizers) and not self._waiting and not in_backward()
 
     def reset(self) -> None:
-        self.at_start = True
+        self.at_start, self.has_gradients = True, False
         self._optimizers.clear()

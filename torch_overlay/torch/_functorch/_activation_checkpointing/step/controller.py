@@ -68,7 +68,12 @@ class Controller:
         self._is_due, self._is_checking = True, False
         self._has_begun = self._has_compiled = False  # this step
         self._planned_at = self._watched = self._rounds = self._resident = 0
-        self._unforeseen: set[Moment] = set()
+        # What was alive at each forward that was watched, and whether gradients were.
+        self._seen: set[tuple[Moment, bool]] = set()
+        # Whether any backward has kept its graph for another.
+        self.retains_graphs = False
+        # After a refusal, the least that a new run would take.
+        self.floor = 0
         # A guard cannot raise, so a refusal waits here for the call.
         self._refused: StepLimitError | None = None
 
@@ -76,6 +81,9 @@ class Controller:
         compile.graph.compiles.append(compile)
         self._is_due |= compile.graph.shared_sizes is None
         self._has_compiled = True
+
+    def is_measuring(self) -> bool:
+        return self._recorder is not None or self._in_gap or in_backward()
 
     def expect_room(self, room: float) -> None:
         """About this much is free for activations. It matters until a plan is made."""
@@ -85,6 +93,7 @@ class Controller:
 
     def mark(self, event: Event, call: Call | None = None, tensors: Any = ()) -> None:
         self._boundary.note(event, call)
+        self.retains_graphs |= event == "retained"
         if self._recorder is not None:
             self._recorder.timeline.has_compile |= self._has_compiled
             self._recorder.mark(event, call, tensors)
@@ -109,11 +118,10 @@ class Controller:
             if (error := self._refused) is not None:
                 self._refused = None
                 raise error
+            is_unforeseen = self._is_unforeseen(call)
             if self._recorder is not None:
                 self._next_round(args)
-            elif (self._is_due and self._boundary.at_start) or self._is_unforeseen(
-                call
-            ):
+            elif is_unforeseen or (self._is_due and self._boundary.at_start):
                 self._start_watching(args)
             is_needed = self._recorder or self.offloader.allowance < math.inf
             if is_needed and self.limit is not None and config.step_memory_offload:
@@ -124,14 +132,15 @@ class Controller:
 
     def _is_unforeseen(self, call: Call) -> bool:
         """Whether the plans know nothing of this call's size, or of those beside it."""
-        graph = call.compile.graph
-        if self.sharing is None or self.limit is None:
-            return False
-        moment = Moment(waiting_graphs(self._boundary.holding()), graph)
-        if moment in self.sharing.moments or moment in self._unforeseen:
-            return graph.is_outgrown_by(call.sizes)
-        self._unforeseen.add(moment)
-        return True
+        graph, boundary = call.compile.graph, self._boundary
+        state = (
+            Moment(waiting_graphs(boundary.holding()), graph),
+            boundary.has_gradients,
+        )
+        is_new = state not in self._seen
+        self._seen.add(state)
+        has_plans = self.sharing is not None and self.limit is not None
+        return has_plans and (is_new or graph.is_outgrown_by(call.sizes))
 
     def _start_watching(self, args: Any) -> None:
         if self.meter.start(args):
@@ -277,7 +286,8 @@ class Controller:
             lean = max(timeline.peak for timeline in self.timelines)
             odds = _FIRST_EAGER_SHARE / (1 - _FIRST_EAGER_SHARE)
             lean += min(plans.movable, odds * (lean - self._resident))
-        needed = math.ceil(max(lowest.peak(), lean) / (1 - self.reserve))
+        self.floor = math.ceil(max(lowest.peak(), lean))
+        needed = math.ceil(self.floor / (1 - self.reserve))
         self._report(self, plans, lowest)
         breakdown = plans.breakdown(lowest, take_census(self.device.type))
         details = (
@@ -288,6 +298,11 @@ class Controller:
             details += (
                 "\nOther tensors include what eager code holds for its backward. "
                 "Compile more of the model, or checkpoint the parts that stay eager."
+            )
+        if len(lowest.chosen) > 1:
+            details += (
+                f"\nThe step runs as {len(lowest.chosen)} graphs, and what passes "
+                "between them is kept whole. TORCH_LOGS=graph_breaks says why."
             )
         return StepLimitError(self.limit or 0, needed, details)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, TYPE_CHECKING
 
+import torch
+
 from ..memory_model.simulator import Footprint
 
 
@@ -16,8 +18,29 @@ if TYPE_CHECKING:
 
 # A value for each of a graph's symbolic sizes.
 SizeValues = dict[Any, int]
+# For each symbol, an argument that holds it, and the dimension if it has any.
+SizePlaces = dict[Any, tuple[int, int | None]]
 # More would leave a tenth of the limit unused.
 _HEADROOM = 1.05
+
+
+def size_places(examples: Any) -> SizePlaces:
+    places: SizePlaces = {}
+    for index, example in enumerate(examples):
+        sizes = (
+            enumerate(example.shape) if torch.is_tensor(example) else [(None, example)]
+        )
+        for dim, size in sizes:
+            if isinstance(size, torch.SymInt):
+                places.setdefault(size.node.expr, (index, dim))
+    return places
+
+
+def sizes_at(places: SizePlaces, args: Any) -> SizeValues:
+    return {
+        symbol: args[index] if dim is None else args[index].size(dim)
+        for symbol, (index, dim) in places.items()
+    }
 
 
 @dataclass(eq=False)
@@ -108,6 +131,20 @@ class Compile:
     gradients_at_peak: int
     on_guard: Callable[[], None]
     is_stale: bool = False
+    # The most that its forward and its backward were measured to take; 0 if they were
+    # not.
+    measured: list[int] = field(default_factory=lambda: [0, 0])
+
+    def as_measured(self) -> Choice:
+        """Its choice, less whatever an estimate has proved to overstate."""
+        if self.choice.is_exact:
+            return self.choice
+        estimate, (forward, backward) = self.choice.footprint, self.measured
+        footprint = estimate._replace(
+            forward=min(forward or estimate.forward, estimate.forward),
+            backward=min(backward or estimate.backward, estimate.backward),
+        )
+        return self.choice._replace(footprint=footprint)
 
     @property
     def is_current(self) -> bool:

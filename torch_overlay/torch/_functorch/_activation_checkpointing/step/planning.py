@@ -91,7 +91,9 @@ class StepPlans:
         for graph in dict.fromkeys(graphs):
             self.calls.setdefault(graph, 1)
             now = serving(graph)
-            self.running[graph] = graph.resized(now.choice, now.sizes, graph.largest)
+            self.running[graph] = graph.resized(
+                now.as_measured(), now.sizes, graph.largest
+            )
             self.options[graph] = [
                 self.running[graph],
                 *(graph.resized(c, graph.sizes, graph.largest) for c in graph.options),

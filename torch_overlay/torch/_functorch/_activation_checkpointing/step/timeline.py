@@ -134,13 +134,11 @@ class Recorder:
             graph, loads = call.compile.graph, self.timeline.loads
             self.timeline.calls[graph] += 1
             loads[graph] = max(loads.get(graph, 0), graph.load(call.sizes))
-        overrun = (
-            end.peak
-            - start
-            - (footprint.backward if in_backward else footprint.forward)
-        )
-        if call.sizes != call.compile.sizes or self.timeline.has_compile:
-            overrun = 0
+        overrun = 0
+        if call.sizes == call.compile.sizes and not self.timeline.has_compile:
+            taken, measured = end.peak - start, call.compile.measured
+            measured[in_backward] = max(measured[in_backward], taken)
+            overrun = taken - (footprint.backward if in_backward else footprint.forward)
         running = {"running": call.compile.graph, "in_backward": in_backward}
         self._sample(start, first.gradients, max(overrun, 0), **running)
         if call.holds and call.has_backward and last.event != "done":
