@@ -22,6 +22,7 @@ from torch._functorch._activation_checkpointing.knapsack_internals import (
     core,
     rows,
     short_row,
+    split,
 )
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_utils import run_tests, TestCase
@@ -77,7 +78,6 @@ def textbook_dp(weights, values, capacity):
 @contextlib.contextmanager
 def random_thresholds(rng):
     """Send small inputs down the paths that only large ones would reach."""
-    longest = rng.choice([0, 2, 8, 400])
     with (
         mock.patch.multiple(
             core,
@@ -87,10 +87,11 @@ def random_thresholds(rng):
             _MANY_PIECES=rng.choice([1, 64]),
             _BITS_PER_CELL=rng.choice([0, 16]),
         ),
+        mock.patch.object(split, "_LOOKUPS", rng.choice([7, 2**15])),
         mock.patch.object(bits, "_BLOCKS", rng.choice([2, 3, 16])),
         mock.patch.multiple(
             short_row,
-            _longest_short_row=lambda capacity: longest,
+            _LONGEST=rng.choice([0, 2, 8, 400]),
             _MANY_COPIES=rng.choice([0, 16]),
         ),
         mock.patch.object(core._Core, "work", lambda core: 99 ** len(core.pieces)),
@@ -99,7 +100,7 @@ def random_thresholds(rng):
             _SPARSE_STEP_CELLS=rng.choice([0, 2**16]),
             _CELLS_PER_BREAKPOINT=rng.choice([0, 3, 48]),
             _CHUNK_BYTES=rng.choice([17, 2**16]),
-            _LOOKUPS=rng.choice([7, 2**15]),
+            _LIST_BREAKPOINTS=rng.choice([0, 0, 3, 64]),
             _FEW_BREAKPOINTS=rng.choice([0, 256]),
             _TRIM_BLOCKS=rng.choice([3, 256]),
         ),
@@ -156,7 +157,7 @@ class TestSolveKnapsack(KnapsackTestCase):
         rng = random.Random(3)
         weights = [rng.randrange(2**70) for _ in range(14)]
         instance = weights, weights, sum(weights) // 2
-        with mock.patch.object(short_row, "_longest_short_row", return_value=0):
+        with mock.patch.object(short_row, "_LONGEST", 0):
             self.assertOptimal(instance, brute_force(*instance))
 
     def test_wide_capacity_is_filled_exactly(self):

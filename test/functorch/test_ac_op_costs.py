@@ -3,10 +3,13 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch._functorch._activation_checkpointing.backends.calls import Call
 from torch._functorch._activation_checkpointing.backends.costs import (
     call_flops,
+    call_seconds,
     op_flops,
 )
+from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.utils.flop_counter import flop_registry
@@ -32,6 +35,19 @@ class TestOpCosts(TestCase):
         with mock.patch.dict(flop_registry, {torch.ops.aten.bmm: refuse}):
             self.assertEqual(flops(torch.bmm, a, b), 420)
         refuse.assert_called_once()
+
+    def test_fusing_does_not_make_slow_arithmetic_cheap(self):
+        def fused_seconds(fn):
+            graph = make_fx(fn, tracing_mode="fake")(torch.ones(256, 256)).graph
+            call = Call.of_node(Sizes(graph), graph.output_node().args[0])
+            return call_seconds(call, 0, fused=True)
+
+        product, exp, draw = map(
+            fused_seconds,
+            (lambda x: x * 2, lambda x: x.exp(), lambda x: torch.rand_like(x)),
+        )
+        self.assertLess(10 * product, exp)
+        self.assertLess(10 * exp, draw)
 
     def test_an_integer_matmul(self):
         a, b = (torch.ones(s, dtype=torch.int8) for s in ((32, 16), (16, 8)))

@@ -76,8 +76,10 @@ def as_solver_result(
     runtime: list[float], saved: list[int]
 ) -> tuple[float, list[int], list[int]]:
     """The triple that the partitioner expects from a solver."""
-    everything = reversed(range(len(runtime)))
-    recomputable = list(itertools.filterfalse(set(saved).__contains__, everything))
+    is_left = [True] * len(runtime)
+    for index in saved:
+        is_left[index] = False
+    recomputable = list(itertools.compress(range(len(runtime)), is_left))[::-1]
     total = sum(map(runtime.__getitem__, saved))
     # A float, as from the other solvers, unless that would round an integer sum.
     return float(total) if total < 2**53 else total, saved, recomputable

@@ -45,6 +45,8 @@ _UNUSED_SHARE = 0.05
 MANY_CALLS = 8
 # Rebuilding a single block all at once takes at most this many times its lowest peak.
 _BLOCK_PEAK = 2.5
+# A quick search for the lowest peak ends this share of the way up from the floor.
+_QUICK_LEEWAY = 0.05
 
 
 class Option(NamedTuple):
@@ -112,20 +114,30 @@ class PlanSpace:
         redone = self.search(option.model).estimate(option.saved).redone
         return option.model.flops - self.model.flops + sum(ops[i].flops for i in redone)
 
-    def models(self, finest_only: bool = False) -> Iterator[GraphModel]:
-        """The graph as it is, and then any rewrites of it. They are made on demand."""
+    def models(
+        self, finest_only: bool = False, to_beat: Callable[[], float] = lambda: math.inf
+    ) -> Iterator[GraphModel]:
+        """The graph as it is, and then any rewrites of it, the fastest first.
+
+        They are made on demand, and end at one that cannot take less than
+        ``to_beat()``.
+        """
         yield self.model
         if self.joint.settings.slicing and not exchanges_plans(self.joint):
-            yield from self._sliced_models(finest_only)
+            yield from self._sliced_models(finest_only, to_beat)
 
     @functools.cached_property
     def _slicings(self) -> Variants:
         return Variants(self.joint, self.sizes)
 
-    def _sliced_models(self, finest_only: bool) -> Iterator[GraphModel]:
+    def _sliced_models(
+        self, finest_only: bool, to_beat: Callable[[], float]
+    ) -> Iterator[GraphModel]:
         room, keeps = self.model.room, self.model.graph.caller_keeps_results
         try:
             for variant in self._slicings.all[-1 if finest_only else 0 :]:
+                if self.model.time_with(self._slicings.rebuilt(variant)) >= to_beat():
+                    return
                 if variant not in self._rewritten:
                     joint = self._slicings.build(variant)
                     self._rewritten[variant] = GraphModel(
@@ -177,12 +189,16 @@ class PlanSpace:
         return self._fastest(best_of)
 
     def _fastest(self, best_of: Callable[[GraphModel], Option | None]) -> Option | None:
-        best = None
-        for model in self.models():
-            if best is not None and model.time >= best.time:
+        best: Option | None = None
+
+        def best_time() -> float:
+            return math.inf if best is None else best.time
+
+        for model in self.models(to_beat=best_time):
+            if model.time >= best_time():
                 break
             if option := best_of(model):
-                if best is not None and option.time >= best.time:
+                if option.time >= best_time():
                     break  # a later form would be slower still
                 best = option
         return best
@@ -262,7 +278,9 @@ class PlanSpace:
         If the graph ``is_followed`` by others, what it holds counts beside its peak.
         """
         options, is_a_link = [], self._is_a_link()
-        room = max(room, self.model.graph.floor())
+        floor = self.model.graph.floor()
+        leeway = quick * _QUICK_LEEWAY * (self.default.footprint.peak() - floor)
+        room = max(room, floor + leeway)
         for model in self.models(finest_only=quick):
             search = self.search(model)
             lowest = self._scored(

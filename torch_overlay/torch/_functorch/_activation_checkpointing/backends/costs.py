@@ -25,15 +25,23 @@ class _Rates(NamedTuple):
     half_flops: float  # the same in 16 bits
     traffic: float  # bytes a second
     launch: float  # seconds a kernel
+    # Elements a second, of what is slow even when it is fused and moves no bytes.
+    transcendental: float
+    gathered: float
+    random: float
 
 
 # Only the ratios within a row decide a plan. The first is one core of a server, and the
 # second is what an H100 sustains: about 60% of its data sheet's rates.
-_CPU = _Rates(70e9, 70e9, 16e9, 4e-6)
-_ACCELERATOR = _Rates(40e12, 600e12, 2e12, 4e-6)
+_CPU = _Rates(70e9, 70e9, 16e9, 4e-6, 1e9, 0.5e9, 0.08e9)
+_ACCELERATOR = _Rates(40e12, 600e12, 2e12, 4e-6, 2e12, 1e12, 0.4e12)
 # A loop that is fused into its user moves no bytes of its own, but still computes. That
 # is priced at this share of writing its result.
 _FUSED_SHARE = 0.1
+_TRANSCENDENTAL = re.compile(
+    r"\.(exp|expm1|log|log1p|sin|cos|erf|tanh|sigmoid)\.|softmax|softplus|[gs][ei]lu|mish"
+)
+_GATHERING = re.compile(r"\.(_unsafe_index|gather)\.|upsample|max_pool|grid_sampler")
 # An op of unknown insides is priced as a matmul with at least this inner dimension.
 _OPAQUE_WIDTH = 1024
 
@@ -92,11 +100,27 @@ def op_flops(node: Node, sizes: Sizes | None = None) -> int:
     return call_flops(Call.of_node(sizes, node))
 
 
+def _element_seconds(call: Call, rates: _Rates) -> float:
+    name = str(call.target)
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ())
+    if is_seeded or "inductor_rand" in name:
+        rate = rates.random
+    elif _TRANSCENDENTAL.search(name):
+        rate = rates.transcendental
+    elif _GATHERING.search(name):
+        rate = rates.gathered
+    else:
+        return 0
+    return max((math.prod(spec.shape) for spec in call.outputs()), default=0) / rate
+
+
 def call_seconds(call: Call, flops: int, fused: bool) -> float:
     rates = _CPU if call.device().type == "cpu" else _ACCELERATOR
+    is_half = any(spec.dtype.itemsize <= 2 for spec in call.operands()[:1])
+    # Attention is tagged as random, but its FLOPs are what it costs.
+    arithmetic = flops / (rates.half_flops if is_half else rates.flops)
+    arithmetic = arithmetic or _element_seconds(call, rates)
     if fused:
         written = sum(spec.nbytes for spec in call.outputs())
-        return _FUSED_SHARE * written / rates.traffic
-    is_half = any(spec.dtype.itemsize <= 2 for spec in call.operands()[:1])
-    arithmetic = flops / (rates.half_flops if is_half else rates.flops)
+        return arithmetic + _FUSED_SHARE * written / rates.traffic
     return rates.launch + arithmetic + call.traffic() / rates.traffic

@@ -90,6 +90,12 @@ class GraphModel:
         static = info.static_lifetime_input_nodes
         return self.graph.bytes_of(self.buffers(g for x, g in pairs if x in static))
 
+    def time_with(self, repeated: Iterable[Node]) -> float:
+        """A lower bound on the time if the ops of those names run twice."""
+        names = {node.name for node in repeated}
+        ops = zip(self.graph.ops, self.op_nodes)
+        return self.time + sum(op.cost for op, n in ops if op.flops and n.name in names)
+
     def buffers(self, nodes: Iterable[Any]) -> Buffers:
         return frozenset(b for node in nodes for b in self._buffers_of.get(node, ()))
 

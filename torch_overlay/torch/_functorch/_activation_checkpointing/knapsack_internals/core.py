@@ -23,8 +23,9 @@ from .bits import solve_subset_sum, subset_sum_bytes
 from .bounds import cardinality_bound, Item, Relaxation
 from .limits import Limits
 from .reduction import Reduction, sift
-from .rows import best_split, fits_int64, INT64_ROOM, solve_with_table, Split
+from .rows import INT64_ROOM, solve_with_table
 from .short_row import Incumbent, Move, search_short_row
+from .split import best_split, fits_int64, Split
 
 
 # From this many items on, ``sift`` repays its tensor ops.
@@ -179,7 +180,7 @@ def _best_counts(
     if relaxation.split == len(items):
         return relaxation.counts
     best = Incumbent(relaxation, optimum)
-    if not search_short_row(best, capacity):
+    if not search_short_row(best):
         _widen(best, capacity, limits)
     return best.counts
 

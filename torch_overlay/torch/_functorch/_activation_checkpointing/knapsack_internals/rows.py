@@ -1,4 +1,4 @@
-"""The sliding row of the knapsack DP, and Hirschberg's split of two rows.
+"""The sliding row of the knapsack DP.
 
 A row maps a capacity to the best value that the items seen so far reach within it.
 It is held as its breakpoints while they are few, and as one cell per capacity once
@@ -6,7 +6,6 @@ they fill it. Either way it is cut down to the capacities from which the remaini
 items could still reach the target.
 """
 
-import bisect
 import itertools
 import operator
 from collections.abc import Sequence
@@ -28,36 +27,24 @@ INT64_ROOM = 2**61
 _CELLS_PER_BREAKPOINT = 48
 # The fixed cost of the tensor ops in one sparse step, in dense cells.
 _SPARSE_STEP_CELLS = 2**16
-# The time of a breakpoint in Python integers, in dense cells.
-_CELLS_PER_PYTHON_BREAKPOINT = 1000
 # Working memory per breakpoint in one step, temporaries included.
 _BREAKPOINT_BYTES = 160
-_PYTHON_BREAKPOINT_BYTES = 512
 # Dense rows are updated in chunks of this many bytes a thread, which stay in its cache.
 _CHUNK_BYTES = 2**18
-# Lookups make several int64 temporaries, for this many cells a thread at a time.
-_LOOKUPS, _BYTES_PER_LOOKUP = 2**15, 96
-# Rows leave this much of the limit on memory for either.
+# Rows leave this much of the limit on memory for scratch space.
 _LEAST_SPARE = 2**17
 # A row is trimmed this seldom, unless it is sparse and has more than a few states.
 _TRIM_EVERY, _FEW_BREAKPOINTS = 8, 256
 _TRIM_BLOCKS = 256
+# Up to this many breakpoints, a step is faster on a list than on tensors.
+_LIST_BREAKPOINTS = 64
 
 
-class Split(NamedTuple):
-    """An optimum as the capacity and the value that fall to each half."""
-
-    left_capacity: int
-    left_value: int
-    right_capacity: int
-    right_value: int
-
-
-def _tensor(data: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
+def cpu_tensor(data: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.tensor(data, dtype=dtype, device="cpu")
 
 
-def _scratch_bytes(each: int, spare: int) -> int:
+def scratch_bytes(each: int, spare: int) -> int:
     """Enough for a few threads to take ``each``, if that much is ``spare``."""
     return min(each * min(torch.get_num_threads(), 4), spare)
 
@@ -96,15 +83,15 @@ class _Encoding(NamedTuple):
         )
 
 
-class _Outlook:
+class Outlook:
     """Bounds on what the pieces that a row has not seen yet can add to it."""
 
     def __init__(self, pieces: Sequence[Piece], capacity: int, target: int) -> None:
         self.capacity = capacity
         self.target = target
         # The first entry starts the running sums at 0; the last one ends them.
-        self.weights = _tensor([0, *(w for w, _ in pieces), capacity + 1])
-        self.values = _tensor([0, *(v for _, v in pieces), 0])
+        self.weights = cpu_tensor([0, *(w for w, _ in pieces), capacity + 1])
+        self.values = cpu_tensor([0, *(v for _, v in pieces), 0])
         # Rounded up, since only a bound that is too low is wrong.
         self.rates = self.values[1:].double() / self.weights[1:] * (1 + 2**-48)
 
@@ -125,11 +112,21 @@ class _Outlook:
         return total >= self.target
 
 
+def with_piece(row: list[Piece], piece: Piece, capacity: int) -> list[Piece]:
+    """One step of a row that is a list of its breakpoints."""
+    merged = row + [(w + piece[0], v + piece[1]) for w, v in row]
+    row = []
+    for w, v in sorted(merged, key=lambda state: (state[0], -state[1])):
+        if w <= capacity and (not row or v > row[-1][1]):
+            row.append((w, v))
+    return row
+
+
 class _SparseRow:
     """Breakpoints, with weights and values both strictly ascending."""
 
-    def __init__(self) -> None:
-        self.weights, self.values = _tensor([0]), _tensor([0])
+    def __init__(self, breakpoints: Sequence[Piece]) -> None:
+        self.weights, self.values = map(cpu_tensor, zip(*breakpoints))
 
     def nbytes(self) -> int:
         return self.weights.nbytes + self.values.nbytes
@@ -156,7 +153,7 @@ class _SparseRow:
         self.weights, self.values = weights, values
         self._keep(keep)
 
-    def prune(self, outlook: _Outlook) -> bool:
+    def prune(self, outlook: Outlook) -> bool:
         self._keep(outlook.promising(self.weights, self.values, reached=True))
         return len(self.weights) > 0
 
@@ -167,14 +164,16 @@ class _SparseRow:
 
     def between(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
         """The weights in [start, stop), and the best value at each."""
-        first, last = torch.searchsorted(self.weights, _tensor([start, stop])).tolist()
+        first, last = torch.searchsorted(
+            self.weights, cpu_tensor([start, stop])
+        ).tolist()
         return self.weights[first:last], self.values[first:last]
 
     def cuts(self, step: int) -> list[int]:
         return self.weights[::step].tolist()
 
 
-class _DenseRow:
+class DenseRow:
     """One cell for each exact weight from ``origin`` on. [low, high) are in use."""
 
     def __init__(
@@ -183,7 +182,7 @@ class _DenseRow:
         self.origin, self.encoding = int(row.weights[0]), encoding
         self.low, self.high = 0, int(row.weights[-1]) - self.origin + 1
         self.cells = torch.empty(size, dtype=encoding.dtype, device="cpu")
-        chunk = _scratch_bytes(_CHUNK_BYTES, spare) // encoding.dtype.itemsize
+        chunk = scratch_bytes(_CHUNK_BYTES, spare) // encoding.dtype.itemsize
         self.scratch = self.cells.new_empty(min(size, chunk))
         rests = (row.values - encoding.rate * row.weights).to(encoding.dtype)
         in_use = self.cells[: self.high].fill_(encoding.empty)
@@ -210,7 +209,7 @@ class _DenseRow:
             torch.add(cells[start - weight : stop - weight], gain, out=taken)
             torch.maximum(target, taken, out=target)
 
-    def prune(self, outlook: _Outlook) -> bool:
+    def prune(self, outlook: Outlook) -> bool:
         # A block is judged by its lowest weight together with its highest value.
         step = (self.high - self.low) // _TRIM_BLOCKS + 1
         last = self.high - (self.high - self.low - 1) % step - 1
@@ -238,16 +237,16 @@ class _DenseRow:
         return list(range(self.origin + self.low, self.origin + self.high, step))
 
 
-_Row = _SparseRow | _DenseRow
+Row = _SparseRow | DenseRow
 
 
-def _slide(
+def slide(
     pieces: Sequence[Piece],
     half: Sequence[int],
-    outlook: _Outlook,
+    outlook: Outlook,
     held: int,
     limits: Limits,
-) -> _Row | None:
+) -> Row | None:
     """The row of ``half``, or None if no state of it can reach the target.
 
     ``held`` bytes of the limit on memory are taken already.
@@ -255,9 +254,14 @@ def _slide(
     capacity = outlook.capacity
     encoding = _Encoding.best([pieces[i] for i in half])
     cell_bytes = encoding.dtype.itemsize
-    weight_left = sum(pieces[i][0] for i in half)
-    row: _Row = _SparseRow()
-    for step, index in enumerate(half):
+    start, seen = [(0, 0)], 0
+    while seen < len(half) and len(start) <= _LIST_BREAKPOINTS:
+        start = with_piece(start, pieces[half[seen]], capacity)
+        outlook.see(half[seen])
+        seen += 1
+    weight_left = sum(pieces[i][0] for i in half[seen:])
+    row: Row = _SparseRow(start)
+    for step, index in enumerate(half[seen:]):
         weight, value = pieces[index]
         if isinstance(row, _SparseRow):
             low, high = int(row.weights[0]), int(row.weights[-1])
@@ -266,12 +270,12 @@ def _slide(
             sparse_work = count * _CELLS_PER_BREAKPOINT + _SPARSE_STEP_CELLS
             spare = limits.memory - held - size * cell_bytes - 3 * row.nbytes()
             if dense_work < sparse_work and spare >= _LEAST_SPARE:
-                row = _DenseRow(row, size, encoding, spare)
+                row = DenseRow(row, size, encoding, spare)
             else:
                 limits.reserve(held + count * _BREAKPOINT_BYTES)
                 limits.spend(sparse_work)
         limits.spend(_SPARSE_STEP_CELLS + len(pieces))
-        if isinstance(row, _DenseRow):
+        if isinstance(row, DenseRow):
             limits.spend((row.high - row.low) * cell_bytes // 8)
         row.add(weight, value, capacity)
         weight_left -= weight
@@ -279,115 +283,9 @@ def _slide(
         is_long = isinstance(row, _SparseRow) and len(row.weights) > _FEW_BREAKPOINTS
         if (is_long or step % _TRIM_EVERY == 0) and not row.prune(outlook):
             return None
-    if isinstance(row, _DenseRow):
+    if isinstance(row, DenseRow):
         del row.scratch
     return row
-
-
-def _meet(
-    left: _Row, right: _Row, capacity: int, target: int, spare: int
-) -> Split | None:
-    """Go up the right row and down the left one, a stretch of weights at a time."""
-    step = _scratch_bytes(_LOOKUPS * _BYTES_PER_LOOKUP, spare) // _BYTES_PER_LOOKUP + 1
-    cuts = {
-        0,
-        capacity + 1,
-        *right.cuts(step),
-        *(capacity + 1 - c for c in left.cuts(step)),
-    }
-    best, lighter = None, -INT64_ROOM
-    for start, stop in itertools.pairwise(sorted(cuts)):
-        weights, values = left.between(capacity + 1 - stop, capacity + 1 - start)
-        others, worths = right.between(start, stop)
-        top = max(lighter, int(worths.amax())) if len(worths) else lighter
-        if len(weights) and int(values.amax()) + top >= target:
-            # The best of the right row within each weight, led by that of all before.
-            worths = torch.cat([_tensor([lighter]), worths]).cummax(0).values
-            if isinstance(right, _DenseRow) and len(others):
-                places = (capacity + 1 - int(others[0]) - weights).clamp_(
-                    0, len(others)
-                )
-            else:
-                places = torch.searchsorted(others, capacity - weights, right=True)
-            totals = worths.index_select(0, places).add_(values)
-            if (total := int(totals.amax())) >= target:
-                # Of equals the heaviest wins, wherever the stretches are cut.
-                index = len(totals) - 1 - int(totals.flip(0).argmax())
-                weight, value = int(weights[index]), int(values[index])
-                best = Split(weight, value, capacity - weight, total - value)
-                target = total + 1
-        lighter = top
-    return best
-
-
-def _split_tensors(
-    pieces: Sequence[Piece],
-    halves: tuple[Sequence[int], Sequence[int]],
-    capacity: int,
-    target: int,
-    limits: Limits,
-) -> Split | None:
-    rows, held = [], 0
-    for half in halves:
-        outlook = _Outlook(pieces, capacity, target)
-        row = _slide(pieces, half, outlook, held, limits)
-        if row is None:
-            return None
-        rows.append(row)
-        target = outlook.target
-        held += row.nbytes()
-    limits.spend(held * 4)
-    return _meet(rows[0], rows[1], capacity, target, limits.memory - held)
-
-
-def _split_lists(
-    pieces: Sequence[Piece],
-    halves: tuple[Sequence[int], Sequence[int]],
-    capacity: int,
-    target: int,
-    limits: Limits,
-) -> Split | None:
-    """The same split in Python integers, for sums that int64 cannot hold."""
-    rows = []
-    for half in halves:
-        row = [(0, 0)]
-        for weight, value in (pieces[i] for i in half):
-            limits.reserve(2 * len(row) * _PYTHON_BREAKPOINT_BYTES)
-            limits.spend(len(row) * _CELLS_PER_PYTHON_BREAKPOINT)
-            merged = row + [(w + weight, v + value) for w, v in row]
-            row = []
-            for w, v in sorted(merged, key=lambda state: (state[0], -state[1])):
-                if w <= capacity and (not row or v > row[-1][1]):
-                    row.append((w, v))
-        rows.append(row)
-    left, right = rows
-    best = None
-    for w, v in left:
-        rest = right[bisect.bisect_left(right, (capacity - w + 1,)) - 1]
-        if v + rest[1] >= target:
-            best, target = Split(w, v, *rest), v + rest[1] + 1
-    return best
-
-
-def fits_int64(pieces: Sequence[Piece]) -> bool:
-    return all(sum(column) < INT64_ROOM for column in zip(*pieces))
-
-
-def best_split(
-    pieces: Sequence[Piece],
-    halves: tuple[Sequence[int], Sequence[int]],
-    capacity: int,
-    target: int,
-    limits: Limits,
-) -> Split | None:
-    """Share ``capacity`` between two halves of ``pieces`` for the highest value.
-
-    ``pieces`` are sorted by efficiency, and each half lists indices into them in the
-    order to visit. Returns None if the optimum is below ``target``.
-    """
-    split = _split_tensors if fits_int64(pieces) else _split_lists
-    with no_dispatch(), torch.inference_mode():
-        return split(pieces, halves, capacity, target, limits)
 
 
 def solve_with_table(pieces: Sequence[Piece], capacity: int) -> list[int]:

@@ -13,6 +13,8 @@ from .bounds import Relaxation
 
 # From this many copies of the split item on, bounding their moves repays a scan.
 _MANY_COPIES = 16
+# The length of a row at which tensors overtake lists.
+_LONGEST = 256
 
 # (index of an item, copies added to the relaxation's; negative if taken out)
 Move = tuple[int, int]
@@ -82,23 +84,17 @@ class Incumbent:
                 yield index, sign * size
 
 
-def _longest_short_row(capacity: int) -> int:
-    """The length at which tensors overtake lists: later if they would be wide."""
-    return 128 if capacity <= 2**15 else 400
-
-
-def search_short_row(best: Incumbent, capacity: int) -> bool:
+def search_short_row(best: Incumbent) -> bool:
     """Improve ``best`` while the row stays short; True once it is proved optimal."""
     relaxation = best.relaxation
     items = relaxation.items
-    longest = _longest_short_row(capacity)
     additions, removals = best.moves(1), best.moves(-1)
     addition, removal = next(additions, None), next(removals, None)
     # (weight over the capacity, -value, one bit per move made)
     row = [(-relaxation.room, -relaxation.value, 0)]
     moves: list[Move] = []
     while row and best.value < best.bound:
-        if len(row) > longest:
+        if len(row) > _LONGEST:
             return False
         if addition and (len(moves) % 2 == 0 or not removal):
             move, addition = addition, next(additions, None)

@@ -18,7 +18,7 @@ from .spans import keeps_its_place, MOST_SLICES, SpanFinder
 
 
 if TYPE_CHECKING:
-    from torch.fx import Graph
+    from torch.fx import Graph, Node
 
     from ..graphs.joint import JointGraph
     from ..graphs.sizes import Sizes
@@ -109,6 +109,12 @@ class Variants:
             "slices": count,
             "gradients_in_forward": span.loops[0].factor is not None,
         }
+
+    def rebuilt(self, variant: Variant) -> list[Node]:
+        """The ops that a variant runs a second time, whatever is saved."""
+        spans = (span for span, count in zip(self._spans, variant.counts) if count > 1)
+        loops = [] if variant.reads_whole else [loop for s in spans for loop in s.loops]
+        return [op for loop in loops for op in loop.rules if op not in loop.replaced]
 
     def build(self, variant: Variant) -> JointGraph:
         joint = self._joint.copy()
