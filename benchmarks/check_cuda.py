@@ -7,6 +7,7 @@ import argparse
 import gc
 import sys
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import torch_knapsack
@@ -75,7 +76,7 @@ def check_graph(name: str, backend: str, device: str) -> tuple[list[str], bool]:
     error = float((gradients[1] - gradients[0]).norm() / gradients[0].norm())
     default, peak = (peak_bytes(step, device) for step in steps)
     time = paired_ratio(
-        *taking_turns([synchronized(steps[1]), synchronized(steps[0])], 9)
+        *taking_turns([synchronized(steps[1]), synchronized(steps[0])], 9, perf_counter)
     )
     # Matmuls in bfloat16 or TF32 round differently once they are sliced or reordered.
     passed = error < 2e-2 and peak <= MOST_OVER_THE_LIMIT * limit

@@ -13,16 +13,21 @@ from torch._functorch._activation_checkpointing.peak_planner import PeakLimitErr
 
 
 def taking_turns(
-    steps: Sequence[Callable[[], object]], rounds: int
+    steps: Sequence[Callable[[], object]],
+    rounds: int,
+    clock: Callable[[], float] = time.process_time,
 ) -> list[list[float]]:
-    """The seconds of each step in each round. Every round has another order."""
+    """The seconds of each step in each round. Every round has another order.
+
+    The default clock leaves out the wait for a busy machine's cores.
+    """
     rng = random.Random(0)
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(rounds):
         for index in rng.sample(range(len(steps)), len(steps)):
-            start = time.perf_counter()
+            start = clock()
             steps[index]()
-            times[index].append(time.perf_counter() - start)
+            times[index].append(clock() - start)
     return times
 
 

@@ -80,7 +80,11 @@ def train_step(
         torch.manual_seed(0)
         loss = functools.reduce(torch.add, [fn(*inputs) for _ in range(forwards)])
         leaves = [x for x in inputs if x.requires_grad]
-        return loss.detach(), torch.autograd.grad(loss, leaves, materialize_grads=True)
+        # A tangent of 1 would hide a backward that ignores it.
+        tangent = torch.full_like(loss, 0.5)
+        return loss.detach(), torch.autograd.grad(
+            loss, leaves, tangent, materialize_grads=True
+        )
 
     with (
         config.patch(

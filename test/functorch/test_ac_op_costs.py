@@ -36,18 +36,18 @@ class TestOpCosts(TestCase):
             self.assertEqual(flops(torch.bmm, a, b), 420)
         refuse.assert_called_once()
 
-    def test_fusing_does_not_make_slow_arithmetic_cheap(self):
-        def fused_seconds(fn):
+    def test_slow_arithmetic_costs_more_than_its_traffic(self):
+        def seconds(fn, fused):
             graph = make_fx(fn, tracing_mode="fake")(torch.ones(256, 256)).graph
             call = Call.of_node(Sizes(graph), graph.output_node().args[0])
-            return call_seconds(call, 0, fused=True)
+            return call_seconds(call, 0, fused)
 
-        product, exp, draw = map(
-            fused_seconds,
-            (lambda x: x * 2, lambda x: x.exp(), lambda x: torch.rand_like(x)),
-        )
-        self.assertLess(10 * product, exp)
-        self.assertLess(10 * exp, draw)
+        def double(x):
+            return x * 2
+
+        self.assertLess(10 * seconds(double, True), seconds(lambda x: x.exp(), True))
+        draw = seconds(lambda x: torch.rand_like(x), False)
+        self.assertLess(10 * seconds(double, False), draw)
 
     def test_an_integer_matmul(self):
         a, b = (torch.ones(s, dtype=torch.int8) for s in ((32, 16), (16, 8)))

@@ -274,6 +274,16 @@ class TestPeakPlanner(TestCase):
                 step.run()
         self.assertIn("Saved-tensor hooks", warnings[0])
 
+    def test_a_retained_graph_is_warned_of(self):
+        x = torch.randn(64, 64, requires_grad=True)
+        with (
+            config.patch(activation_memory_peak_limit="1GiB"),
+            planner_warnings() as got,
+        ):
+            loss = torch.compile(lambda x: (x @ x).sin().sum(), backend="aot_eager")(x)
+            loss.backward(retain_graph=True)
+        self.assertRegex(got[0], "retain_graph=True.*can be passed")
+
     def test_a_refusal_names_what_sets_the_floor(self):
         def net(x, w):
             logits = x @ w.repeat(1, 16)

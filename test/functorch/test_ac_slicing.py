@@ -212,7 +212,7 @@ class TestSlicing(TestCase):
             forward = staticmethod(lambda ctx, x: x * 1)
             backward = staticmethod(lambda ctx, grad: torch.div(2.0, grad))
 
-        self.check(lambda *tensors: 3 * Invert.apply(head()(*tensors)), inputs())
+        self.check(lambda *tensors: Invert.apply(head()(*tensors)), inputs())
 
     def test_a_complex_number_after_the_loss(self):
         def net(*tensors):

@@ -348,12 +348,12 @@ class TestStepLimit(TestCase):
 
     def test_a_constant_that_changes_makes_another_graph(self):
         def repeating(compile, blocks):
-            blocks.copies = 1
+            blocks.copies = 2
             return compile(lambda x: blocks(x.repeat(blocks.copies, 1)).square().mean())
 
-        self.limited(6 * MIB)
+        self.limited(8 * MIB)
         training = Training(repeating).steps(4)
-        training.blocks.copies = 8
+        training.blocks.copies = 16
         with self.assertRaises(PeakLimitError):
             training.steps(3)
 
@@ -370,6 +370,13 @@ class TestStepLimit(TestCase):
             last = weight.grad.clone()
             training.update()
         self.assertEqual(first, last)
+
+    def test_a_graph_that_is_first_retained_late_is_warned_of(self):
+        self.limited(6 * MIB)
+        loss = Training(whole).steps(4).loss(torch.randn(1024, 32, requires_grad=True))
+        with config.patch(donated_buffer=False):
+            loss.backward(retain_graph=True)
+        self.assertIn("retain_graph=True", self.warnings[-1])
 
     def test_an_evaluation_that_passes_the_limit_is_reported(self):
         self.limited(6 * MIB)

@@ -140,6 +140,28 @@ class TestOffloader(TestCase):
                 with self.assertRaisesRegex(RuntimeError, "modified by an inplace"):
                     y.sum().backward()
 
+    def test_a_file_that_transfers_a_little_at_a_time(self):
+        file, data = offload._File(), torch.randn(1000)
+        stream, copy = file._stream, torch.empty_like(data)
+        file._stream = mock.Mock(
+            seek=stream.seek,
+            write=lambda view: stream.write(view[:7]),
+            readinto=lambda view: stream.readinto(view[:11]),
+        )
+        file.read(file.write(data.untyped_storage()), copy.untyped_storage())
+        self.assertEqual(copy, data, atol=0, rtol=0)
+        with self.assertRaisesRegex(OSError, "ends too soon"):
+            file.read(1, copy.untyped_storage())
+
+    def test_a_zero_tensor_has_nothing_to_move(self):
+        x, _ = mlp_inputs(1)
+        y = x.requires_grad_() * torch._efficientzerotensor(x.shape)
+        offloader = offload.Offloader(x.device)
+        offloader.allowance = 0
+        offloader.make_room([y])
+        self.assertEqual(offloader.count(), (0, 0))
+        self.assertFalse(torch.autograd.grad(y.sum(), x)[0].any())
+
     def test_a_full_disk_loses_nothing(self):
         inputs = mlp_inputs(3)
         want = torch.autograd.grad(self.forward(gated, None, inputs), inputs[1:])

@@ -46,6 +46,13 @@ def warn_of_cuda_graphs() -> None:
         )
 
 
+def warn_of_retained_graph() -> None:
+    warn_once(
+        "A backward with retain_graph=True frees nothing that was saved, and the "
+        "memory plan did not foresee that, so the limit can be passed. Leave room."
+    )
+
+
 def is_compiled_node(node: Any) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "compiled_fw")
 
@@ -119,6 +126,8 @@ def checking_calls(compiled: Callable[..., Any]) -> Callable[..., Any]:
                     "breaks, blocks compiled one by one, or DDP), so its peak is "
                     "higher. Set step_memory_limit, which covers the whole step."
                 )
+            elif event == "retained":
+                warn_of_retained_graph()
             _waiting.discard(token)
 
         if follow_backward(results, first_node, on_event) and not is_checkpointed:

@@ -26,10 +26,10 @@ from .step.census import take_census
 from .step.controller import Controller
 from .step.graphs import size_places, sizes_at
 from .step.inference import watching_inference
+from .step.messages import describe_residents
 from .step.planning import StepPlans
 from .step.settings import read_step_limit, read_step_reserve
 from .step.timeline import Call
-from .step_planner import describe_residents
 
 
 if TYPE_CHECKING:

@@ -22,6 +22,7 @@ from .refusal import describe_floor, input_shapes
 from .report.files import logging_failure
 from .step.census import take_census
 from .step.graphs import Compile, StepGraph
+from .step.messages import describe_residents
 from .step.planning import StepLimitError
 from .step.sharing import Choice
 
@@ -44,19 +45,6 @@ _COPIES_TO_COME = 3
 _CAUTION = 0.4
 # A lean plan serves batches up to this many times larger than that of its compile.
 _LEAN_GROWTH = 2
-
-
-def describe_residents(census: Census) -> str:
-    other = census.total - census.parameters - census.optimizer_state
-    rows = {
-        "parameters": census.parameters,
-        "gradients, once all exist": census.trainable_bytes,
-        "optimizer state so far": census.optimizer_state,
-        "other tensors": other,
-    }
-    return "".join(
-        f"\n  {name}: {format_peak_limit(size)}" for name, size in rows.items()
-    )
 
 
 def _identity(joint: JointGraph) -> str:

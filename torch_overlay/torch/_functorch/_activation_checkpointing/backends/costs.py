@@ -29,12 +29,14 @@ class _Rates(NamedTuple):
     transcendental: float
     gathered: float
     random: float
+    # Inductor's C++ takes as long to store a dropout mask as to draw it again.
+    fused_random: float
 
 
 # Only the ratios within a row decide a plan. The first is one core of a server, and the
 # second is what an H100 sustains: about 60% of its data sheet's rates.
-_CPU = _Rates(70e9, 70e9, 16e9, 4e-6, 1e9, 0.5e9, 0.08e9)
-_ACCELERATOR = _Rates(40e12, 600e12, 2e12, 4e-6, 2e12, 1e12, 0.4e12)
+_CPU = _Rates(70e9, 70e9, 16e9, 4e-6, 1e9, 0.5e9, 0.08e9, math.inf)
+_ACCELERATOR = _Rates(40e12, 600e12, 2e12, 4e-6, 2e12, 1e12, 0.4e12, 0.4e12)
 # A loop that is fused into its user moves no bytes of its own, but still computes. That
 # is priced at this share of writing its result.
 _FUSED_SHARE = 0.1
@@ -100,11 +102,11 @@ def op_flops(node: Node, sizes: Sizes | None = None) -> int:
     return call_flops(Call.of_node(sizes, node))
 
 
-def _element_seconds(call: Call, rates: _Rates) -> float:
+def _element_seconds(call: Call, rates: _Rates, fused: bool) -> float:
     name = str(call.target)
     is_seeded = torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ())
     if is_seeded or "inductor_rand" in name:
-        rate = rates.random
+        rate = rates.fused_random if fused else rates.random
     elif _TRANSCENDENTAL.search(name):
         rate = rates.transcendental
     elif _GATHERING.search(name):
@@ -119,7 +121,7 @@ def call_seconds(call: Call, flops: int, fused: bool) -> float:
     is_half = any(spec.dtype.itemsize <= 2 for spec in call.operands()[:1])
     # Attention is tagged as random, but its FLOPs are what it costs.
     arithmetic = flops / (rates.half_flops if is_half else rates.flops)
-    arithmetic = arithmetic or _element_seconds(call, rates)
+    arithmetic = arithmetic or _element_seconds(call, rates, fused)
     if fused:
         written = sum(spec.nbytes for spec in call.outputs())
         return arithmetic + _FUSED_SHARE * written / rates.traffic

@@ -9,10 +9,11 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch._functorch import config
 
-from ..call_checks import warn_once
+from ..call_checks import warn_of_retained_graph, warn_once
 from ..peak_limit import format_peak_limit
 from .boundary import in_backward, StepBoundary
 from .census import take_census
+from .messages import describe_lowest, describe_plan
 from .meters import meter_for
 from .offload import Offloader
 from .planning import serving, StepLimitError, StepPlans
@@ -93,7 +94,10 @@ class Controller:
 
     def mark(self, event: Event, call: Call | None = None, tensors: Any = ()) -> None:
         self._boundary.note(event, call)
-        self.retains_graphs |= event == "retained"
+        if event == "retained" and not self.retains_graphs:
+            self.retains_graphs = True
+            if self._recorder is None and self.limit is not None:
+                warn_of_retained_graph()
         if self._recorder is not None:
             self._recorder.timeline.has_compile |= self._has_compiled
             self._recorder.mark(event, call, tensors)
@@ -289,21 +293,9 @@ class Controller:
         self.floor = math.ceil(max(lowest.peak(), lean))
         needed = math.ceil(self.floor / (1 - self.reserve))
         self._report(self, plans, lowest)
-        breakdown = plans.breakdown(lowest, take_census(self.device.type))
-        details = (
-            f"\nWith the least activations, its fullest moment holds:\n{breakdown}\n"
-            f"step_memory_reserve keeps another {self.reserve:.0%} free."
+        details = describe_lowest(
+            plans, lowest, take_census(self.device.type), self.reserve
         )
-        if breakdown.other_tensors > breakdown.activations:
-            details += (
-                "\nOther tensors include what eager code holds for its backward. "
-                "Compile more of the model, or checkpoint the parts that stay eager."
-            )
-        if len(lowest.chosen) > 1:
-            details += (
-                f"\nThe step runs as {len(lowest.chosen)} graphs, and what passes "
-                "between them is kept whole. TORCH_LOGS=graph_breaks says why."
-            )
         return StepLimitError(self.limit or 0, needed, details)
 
     def _settle(self, plans: StepPlans) -> None:
@@ -313,17 +305,7 @@ class Controller:
         self._report(self, plans, sharing)
         if self.limit is not None:
             self.meter.new_peak()
-            moved = format_peak_limit(plans.moved())
-            log.warning(
-                "step_memory_limit: planned a peak of %s for the limit of %s, redoing "
-                "%.0f%% of the forward's FLOPs%s.",
-                format_peak_limit(sharing.peak()),
-                format_peak_limit(self.limit),
-                100 * plans.share_redone(sharing),
-                f", and moving {moved} of eager code's saved tensors off the device"
-                if plans.moved()
-                else "",
-            )
+            log.warning("%s", describe_plan(plans, sharing, self.limit))
 
     def _look_for_growth(self) -> None:
         """Plan again if more is held at the start of a step than was planned for."""
