@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import unittest
+import weakref
 from unittest import mock
 
 import torch
@@ -403,6 +404,18 @@ class TestStepLimit(TestCase):
         limit = self.limited(6 * MIB)
         with mock.patch.object(StepPlanner, "_choice", overstated):
             self.assertLessEqual(Training(whole).steps(4).peak(), limit)
+
+    def test_the_garbage_of_a_compile_is_not_held_through_the_backward(self):
+        self.limited(6 * MIB)
+        gc.disable()
+        self.addCleanup(gc.enable)
+        loss = Training(whole).loss(torch.randn(64, 32))
+        cycle = [torch.ones(MIB)]
+        cycle.append(cycle)
+        garbage = weakref.ref(cycle[0])
+        del cycle
+        loss.backward()
+        self.assertIsNone(garbage())
 
     def test_a_first_graph_holds_little_while_the_step_is_measured(self):
         def with_a_wide_head(compile, blocks):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 from typing import Any, TYPE_CHECKING
@@ -73,6 +74,8 @@ class Controller:
         self._seen: set[tuple[Moment, bool]] = set()
         # Whether any backward has kept its graph for another.
         self.retains_graphs = False
+        # A compile leaves cycles that hold the traced frame's tensors, such as logits.
+        self._has_garbage = False
         # After a refusal, the least that a new run would take.
         self.floor = 0
         # A guard cannot raise, so a refusal waits here for the call.
@@ -82,6 +85,7 @@ class Controller:
         compile.graph.compiles.append(compile)
         self._is_due |= compile.graph.shared_sizes is None
         self._has_compiled = True
+        self._has_garbage = self.limit is not None
 
     def is_measuring(self) -> bool:
         return self._recorder is not None or self._in_gap or in_backward()
@@ -93,6 +97,9 @@ class Controller:
             self.offloader.allowance = min(self.offloader.allowance, share)
 
     def mark(self, event: Event, call: Call | None = None, tensors: Any = ()) -> None:
+        if event == "backward" and self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
         self._boundary.note(event, call)
         if event == "retained" and not self.retains_graphs:
             self.retains_graphs = True
