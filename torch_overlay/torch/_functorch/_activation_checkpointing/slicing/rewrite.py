@@ -274,7 +274,7 @@ def unroll(build: Builder, sizes: Sizes, loop: Loop, bounds: list[Size]) -> None
                 base_of(new[node]).meta["recompute"] = CheckpointPolicy.MUST_SAVE
         build.assign(loop.in_forward)
         for node in leaving:
-            if node in loop.scaled:
+            if loop.factor is not None and node in loop.scaled:
                 new[node] = _scaled(build, node, new[node], loop.factor)
             new[node] = build.cast(node, new[node], node.meta["val"].dtype)
             build.assign(loop.in_forward and node not in loop.scaled)
