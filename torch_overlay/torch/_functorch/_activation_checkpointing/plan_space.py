@@ -41,8 +41,13 @@ _MODEL_ERROR = 1.15
 # stop at a plan that leaves no more than this share of the limit unused.
 _CHECKS = 3
 _UNUSED_SHARE = 0.05
+# Beside those checks, a longer search costs little. It gains most at low limits.
+_INDUCTOR_EFFORT = 4
 # Stands for the number of blocks in a model, where that is not known.
 MANY_CALLS = 8
+# Plans that are alike share the model's error. This much weight on what a plan holds
+# leads the search to others, for when Inductor's schedule passes the limit.
+_SOME_CALLS = 0.1
 # Rebuilding a single block all at once takes at most this many times its lowest peak.
 _BLOCK_PEAK = 2.5
 # A quick search for the lowest peak ends this share of the way up from the floor.
@@ -94,6 +99,7 @@ class PlanSpace:
                 fastest,
                 lambda: model.buffers(model.joint.named(self._leanest_min_cut)),
                 other_calls,
+                _INDUCTOR_EFFORT if self.joint.inductor else 1,
             )
         return self._searches[model, other_calls]
 
@@ -254,7 +260,12 @@ class PlanSpace:
             return frontier[0]
         near = _MODEL_ERROR * frontier[0].footprint.peak()
         close = [option for option in frontier if option.footprint.peak() <= near]
-        return min(close[0], close[-1], key=lambda o: (self.measure(o).peak(), o.time))
+        unlike = min(
+            self.frontier(_SOME_CALLS, [close[0].model]),
+            key=lambda option: (option.footprint.peak(), option.time),
+        )
+        options = close[0], close[-1], unlike
+        return min(options, key=lambda o: (self.measure(o).peak(), o.time))
 
     def returns_a_loss(self) -> bool:
         results = (v for node in self.joint.results() if node for v in tensors_of(node))

@@ -82,8 +82,10 @@ class PeakSearch:
         default_plan: Buffers,
         lean_plan: Callable[[], Buffers],
         other_calls: float = 0,
+        effort: int = 1,
     ) -> None:
-        self.graph = graph
+        """``effort`` multiplies the local search's allowance of work."""
+        self.graph, self._effort = graph, effort
         self._lean_plan = lean_plan
         self.estimate = Simulator(graph, other_calls)
         self._candidates = CandidateFinder(graph)
@@ -225,7 +227,7 @@ class PeakSearch:
                 yield rest | earlier
 
     def _local_search(self) -> None:
-        allowance = _LOCAL_SEARCH_WORK // len(self.graph.ops)
+        allowance = self._effort * _LOCAL_SEARCH_WORK // len(self.graph.ops)
         if allowance < len(self.default.saved):
             return  # too few to go once round a plan
         tried: set[Buffers] = set()
