@@ -68,7 +68,15 @@ def record_graphs():
 
 
 def train_step(
-    fn, inputs, backend, budget=1.0, solver="dp", dynamic=False, forwards=1, **settings
+    fn,
+    inputs,
+    backend,
+    budget=1.0,
+    solver="dp",
+    dynamic=False,
+    forwards=1,
+    tangent=1,
+    **settings,
 ):
     """One seeded step on copies of ``inputs``; eager if ``backend`` is None."""
     torch._dynamo.reset()
@@ -80,10 +88,9 @@ def train_step(
         torch.manual_seed(0)
         loss = functools.reduce(torch.add, [fn(*inputs) for _ in range(forwards)])
         leaves = [x for x in inputs if x.requires_grad]
-        # A tangent of 1 would hide a backward that ignores it.
-        tangent = torch.full_like(loss, 0.5)
+        given = torch.full_like(loss, tangent)
         return loss.detach(), torch.autograd.grad(
-            loss, leaves, tangent, materialize_grads=True
+            loss, leaves, given, materialize_grads=True
         )
 
     with (

@@ -53,9 +53,9 @@ class TestGraphModel(TestCase):
         def cost(joint):
             model = model_of(joint)
             pairs = zip(model.graph.ops, model.op_nodes)
-            return next(op.cost for op, node in pairs if node.name == "sin")
+            return next(op.cost for op, node in pairs if node.name == "relu")
 
-        net = mlp(lambda h: h.sin() + 1)
+        net = mlp(lambda h: h.relu() + 1)
         eager, fused = (
             inspect_joint(net, mlp_inputs(), cost, b) for b in ("aot_eager", "inductor")
         )

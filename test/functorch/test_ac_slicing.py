@@ -138,8 +138,9 @@ mix_rows.register_autograd(lambda ctx, grad: mix_rows(grad))
 @instantiate_parametrized_tests
 class TestSlicing(TestCase):
     def check(self, net, tensors, backend="aot_eager", dynamic=False, gain=3):
-        want = train_step(net, tensors, None)
-        got, sliced = lowest(net, tensors, backend, dynamic)
+        # A tangent of 1 would hide a backward that ignores it.
+        want = train_step(net, tensors, None, tangent=0.5)
+        got, sliced = lowest(net, tensors, backend, dynamic, tangent=0.5)
         assert_same_step(got, want, tolerance=1e-5)
         self.assertTrue(sliced)
         self.assertLess(measured_peak(got.run), measured_peak(want.run) / gain)
@@ -175,7 +176,8 @@ class TestSlicing(TestCase):
         others = [inputs(batch, length) for length in (93, 150)]
         with torch.compiler.set_stance("fail_on_recompile"):
             grads = [got.run(other)[1] for other in others]
-        self.assertEqual(grads, [train_step(net, x, None).grads for x in others])
+        want = [train_step(net, x, None, tangent=0.5).grads for x in others]
+        self.assertEqual(grads, want)
 
     @parametrize("name", ["cross_entropy", "gated_mlp", "autocast"])
     def test_bfloat16_is_no_less_accurate(self, name):
