@@ -135,6 +135,7 @@ class StepPlanner:
     def observe(self, plan: Plan) -> None:
         """Offer the step a plan that was chosen without it, for the report's sake."""
         if self._controller is not None and self._controller.limit is None:
+            self._graph.can_mix = False  # under a limit, no call would run this plan
             with logging_failure():
                 space = self._planner.space
                 option = space.option(plan.saved, space.model_of(plan))
