@@ -254,15 +254,18 @@ class PeakSearch:
         return _Gap(below, best, min(floor, best.peak - 1)), _Gap(best, above, probe)
 
     @functools.cached_property
+    def _low_base(self) -> Estimate:
+        return self._bases(*_LOW_CUT_PEAKS)[0]
+
+    @functools.cached_property
     def _whole_range(self) -> _Gap:
-        base = self._bases(*_LOW_CUT_PEAKS)[0]
-        default = self.estimate(self.default.saved)
+        base, default = self._low_base, self.estimate(self.default.saved)
         lowest = self._fill(base, base.peak) if base.peak < default.peak else default
         return _Gap(lowest, default, lowest.peak)
 
     def sparest(self) -> ScoredPlan:
         """Cut points alone: a low peak, with none of the room under it filled."""
-        return self._as_plan(self._bases(*_LOW_CUT_PEAKS)[0])
+        return self._as_plan(self._low_base)
 
     def low(self) -> ScoredPlan:
         """The lowest plan that is quick to find. A large graph may have a lower one."""

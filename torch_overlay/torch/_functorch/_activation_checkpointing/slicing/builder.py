@@ -99,10 +99,9 @@ class Builder:
             return self.describe((value.shape, stride)), value.dtype, value.device
         if isinstance(value, (tuple, list)):
             return tuple(map(self.describe, value))
-        # Hashing a symbolic number would add a guard on its value.
-        return type(value), value.node.expr if isinstance(
-            value, py_sym_types
-        ) else value
+        if isinstance(value, py_sym_types):  # hashing one would guard on its value
+            return type(value), value.node.expr
+        return type(value), value
 
     def evaluate(self, target: Any, *args: Any, **kwargs: Any) -> Any:
         """A call's fake value. Alike calls share one, since symbolic ones are slow."""

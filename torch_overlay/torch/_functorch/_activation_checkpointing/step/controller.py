@@ -70,7 +70,7 @@ class Controller:
         self._is_due, self._is_checking = True, False
         self._has_begun = self._has_compiled = False  # this step
         self._planned_at = self._watched = self._rounds = self._resident = 0
-        # What was alive at each forward that was watched, and whether gradients were.
+        # What was alive at each forward so far, and whether gradients were.
         self._seen: set[tuple[Moment, bool]] = set()
         # Whether any backward has kept its graph for another.
         self.retains_graphs = False
