@@ -17,6 +17,7 @@ torch_knapsack.activate()
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from torch._functorch._activation_checkpointing.peak.decision import decide_by_budget  # noqa: E402
 from torch._functorch._activation_checkpointing.report.graph_report import (  # noqa: E402
     knapsack_fields,
 )
@@ -44,7 +45,7 @@ def capture(name: str, folder: Path) -> None:
     description, build = MODELS[name]
 
     def visit(joint: Any) -> None:
-        fields = knapsack_fields(joint.plan_at(0.05).knapsack)
+        fields = knapsack_fields(decide_by_budget(joint, 0.05).knapsack)  # type: ignore[arg-type]
         origin = (
             f"{description}, float32, transformers {transformers.__version__} with "
             f"fake CPU tensors, backend inductor, torch {torch.__version__}, flops "

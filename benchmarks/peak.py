@@ -16,9 +16,9 @@ torch_knapsack.activate()
 
 import torch  # noqa: E402
 from torch._functorch import config, partitioners  # noqa: E402
-from torch._functorch._activation_checkpointing.backends.costs import op_flops  # noqa: E402
 from torch._functorch._activation_checkpointing.graphs.sizes import Sizes  # noqa: E402
-from torch._functorch._activation_checkpointing.peak_planner import PeakPlanner  # noqa: E402
+from torch._functorch._activation_checkpointing.kernels.costs import op_flops  # noqa: E402
+from torch._functorch._activation_checkpointing.peak.space import PlanSpace  # noqa: E402
 
 from torch_knapsack.measure import peak_bytes  # noqa: E402
 
@@ -58,7 +58,7 @@ class Bench:
         )
         result: Result = {}
         flops: list[int] = []
-        extract, as_plan = partitioners._extract_fwd_bwd_modules, PeakPlanner.as_plan
+        extract, decide = partitioners._extract_fwd_bwd_modules, PlanSpace.decide
 
         # Counted here, since a later pass hides checkpointed attention in a wrapper.
         def count_flops(*args: Any, **kwargs: Any) -> Any:
@@ -68,10 +68,10 @@ class Bench:
                 flops.append(sum(op_flops(node, sizes) for node in graph.nodes))
             return modules
 
-        def note_estimate(planner: PeakPlanner, option: Any, *args: Any) -> Any:
-            result["estimate"] = planner.space.measure(option).peak()
-            result["limit"] = planner.joint.settings.peak_limit or result["estimate"]
-            return as_plan(planner, option, *args)
+        def note_estimate(space: PlanSpace, plan: Any) -> Any:
+            result["estimate"] = space.measure(plan).peak
+            result["limit"] = space.joint.settings.peak_limit or result["estimate"]
+            return decide(space, plan)
 
         def step() -> None:
             model.zero_grad()
@@ -86,7 +86,7 @@ class Bench:
                 skip_fwd_side_effects_in_bwd_under_checkpoint=True
             ),
             mock.patch.object(partitioners, "_extract_fwd_bwd_modules", count_flops),
-            mock.patch.object(PeakPlanner, "as_plan", note_estimate),
+            mock.patch.object(PlanSpace, "decide", note_estimate),
         ):
             torch.manual_seed(1)
             step()

@@ -1,7 +1,6 @@
 """Time the planner against stock's budget, on Llama 3 8B layers, on fake tensors."""
 
 import argparse
-import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
@@ -12,7 +11,9 @@ import torch_knapsack
 
 torch_knapsack.activate()
 
-from torch._functorch._activation_checkpointing import peak_planner  # noqa: E402
+from torch._functorch import config  # noqa: E402
+from torch._functorch._activation_checkpointing.peak.decision import decide_by_budget  # noqa: E402
+from torch._functorch._activation_checkpointing.peak.planner import PeakPlanner  # noqa: E402
 
 from . import models  # noqa: E402
 from .common import machine, markdown_table, ratio_text, with_progress  # noqa: E402
@@ -27,16 +28,20 @@ def measure(layers: int, rounds: int) -> list[str]:
     times: list[list[float]] = []
 
     def visit(joint: Any) -> None:
-        def planning(**settings: Any) -> Callable[[], object]:
+        def planning(slicing: bool | None) -> Callable[[], object]:
             copies = [joint.copy() for _ in range(rounds)]
-            if not settings:
-                return lambda: copies.pop().plan_at(BUDGET)
+            if slicing is None:
+                return lambda: decide_by_budget(copies.pop(), BUDGET)
             for copy in copies:
-                copy.settings = dataclasses.replace(joint.settings, **settings)
-            return lambda: peak_planner.PeakPlanner(copies.pop()).choose()
+                copy.settings = joint.settings._replace(budget=BUDGET, solver="peak")
 
-        ours = {"budget": BUDGET, "solver": "peak"}
-        rivals = planning(), planning(**ours, slicing=False), planning(**ours)
+            def plan() -> object:
+                with config.patch(activation_memory_slicing=slicing):
+                    return PeakPlanner(copies.pop()).choose()
+
+            return plan
+
+        rivals = planning(None), planning(False), planning(True)
         times.extend(taking_turns(rivals, rounds))
 
     at_the_partitioner(

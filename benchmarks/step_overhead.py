@@ -9,7 +9,7 @@ torch_knapsack.activate()
 
 import torch  # noqa: E402
 from torch._functorch import config  # noqa: E402
-from torch._functorch._activation_checkpointing import step_limit  # noqa: E402
+from torch._functorch._activation_checkpointing.hooks import step as hooks  # noqa: E402
 
 from .common import machine, ratio_text  # noqa: E402
 from .compiling import paired_ratio, taking_turns  # noqa: E402
@@ -31,7 +31,7 @@ def main() -> None:
         optimizer.zero_grad()
 
     unwatched = mock.patch.multiple(
-        step_limit, _controller=None, is_being_traced=lambda: True
+        hooks, _controller=None, is_being_traced=lambda: True
     )(step)
     for _ in range(5):
         step()

@@ -16,7 +16,9 @@ import torch_knapsack
 torch_knapsack.activate()
 
 import torch  # noqa: E402
-from torch._functorch._activation_checkpointing.peak_planner import PeakPlanner  # noqa: E402
+from torch._functorch._activation_checkpointing.peak.decision import decide_by_budget  # noqa: E402
+from torch._functorch._activation_checkpointing.peak.planner import PeakPlanner  # noqa: E402
+from torch._functorch._activation_checkpointing.peak.space import PlanSpace  # noqa: E402
 
 from torch_knapsack.measure import peak_bytes  # noqa: E402
 
@@ -51,8 +53,7 @@ def best_stock_budget(build: Callable[[], models.Workload]) -> float:
     def visit(joint: Any) -> None:
         space = PeakPlanner(joint).space
         for budget in STOCK_BUDGETS:
-            saved = joint.named(joint.copy().plan_at(budget).saved)
-            peaks[budget] = space.option(saved).footprint.peak()
+            peaks[budget] = space.plan_of(decide_by_budget(joint.copy(), budget)).peak
 
     at_the_partitioner(build, visit)
     return min(reversed(STOCK_BUDGETS), key=peaks.__getitem__)
@@ -78,13 +79,13 @@ def measure(
         if blocks is not None:
             models.checkpoint_blocks(model, **blocks)
         result = {"model": name, "backend": backend, "policy": policy, **settings}
-        as_plan = PeakPlanner.as_plan
+        decide = PlanSpace.decide
 
-        def note_estimate(planner: PeakPlanner, option: Any, *args: Any) -> Any:
-            result["estimated_slowdown"] = option.time / planner.space.default.time - 1
-            return as_plan(planner, option, *args)
+        def note_estimate(space: PlanSpace, plan: Any) -> Any:
+            result["estimated_slowdown"] = plan.time / space.default.time - 1
+            return decide(space, plan)
 
-        with mock.patch.object(PeakPlanner, "as_plan", note_estimate):
+        with mock.patch.object(PlanSpace, "decide", note_estimate):
             step = compiled_step(
                 model, lambda: model(**batch).loss, backend, **settings
             )

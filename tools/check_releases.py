@@ -12,11 +12,15 @@ import zipfile
 from pathlib import Path
 
 from torch_knapsack import install
-from torch_knapsack.series import patch_files, series_for
+from torch_knapsack.series import patch_files, read_edits, series_for
 from torch_knapsack.target import find_target
 
 
 GIT = ["git", "-c", "user.name=check", "-c", "user.email=check@example.invalid"]
+
+
+def edited_files(version: str) -> list[str]:
+    return [edit.path for edit in read_edits(series_for(version))]
 
 
 def fetch_sources(version: str, folder: Path) -> None:
@@ -26,8 +30,7 @@ def fetch_sources(version: str, folder: Path) -> None:
         command += ["--platform=macosx_11_0_arm64", "--platform=macosx_14_0_arm64"]
         subprocess.run([*command, f"torch=={version}"], check=True)
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-            wanted = ("torch/_functorch/", "torch/version.py")
-            names = [name for name in wheel.namelist() if name.startswith(wanted)]
+            names = [name for name in wheel.namelist() if name.endswith(".py")]
             wheel.extractall(Path(scratch, "sources"), names)
         folder.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(Path(scratch, "sources"), folder)
@@ -37,7 +40,7 @@ def python_files(root: Path) -> dict[Path, bytes]:
     return {file.relative_to(root): file.read_bytes() for file in root.rglob("*.py")}
 
 
-def check(version: str, stock: Path, scratch: Path) -> None:
+def check(version: str, release: Path, scratch: Path) -> None:
     patches = [str(file) for file in patch_files(series_for(version))]
     routes = {
         "git am": [
@@ -48,12 +51,17 @@ def check(version: str, stock: Path, scratch: Path) -> None:
         ],
         "patch": [["patch", "-p1", "-sF0", "-i", patch] for patch in patches],
     }
+    stock = scratch / "stock"
+    for path in {*edited_files(version), "torch/version.py"}:
+        if (release / path).exists():
+            (stock / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(release / path, stock / path)
     tree = shutil.copytree(stock, scratch / "apply")
     (tree / "test" / "functorch").mkdir(parents=True)
     install.apply(find_target(tree))
     patched = python_files(tree)
-    for path, data in patched.items():
-        compile(data, path, "exec")
+    for file, data in patched.items():
+        compile(data, file, "exec")
     install.revert(find_target(tree))
     if python_files(tree) != python_files(stock):
         sys.exit(f"torch {version}: revert does not restore the sources")
@@ -68,7 +76,7 @@ def check(version: str, stock: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("versions", nargs="+")
-    parser.add_argument("--cache", type=Path, default=Path("build/releases"))
+    parser.add_argument("--cache", type=Path, default=Path("build/sources"))
     args = parser.parse_args()
     for version in args.versions:
         if not (args.cache / version).is_dir():

@@ -9,9 +9,9 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from overlay_stages import unified_hunks, without
-from torch_knapsack.series import SERIES
+from torch_knapsack.series import replace_once, SERIES, sides_of
 
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -33,6 +33,19 @@ class Source:
 
     def belongs_to(self, series: str) -> bool:
         return series in self.headers.get("Series", [series])
+
+    @property
+    def is_fix(self) -> bool:
+        return self.headers.get("Kind") == ["fix"]
+
+    def adds(self, path: str) -> bool:
+        return path.startswith(tuple(self.headers.get("Adds", ())))
+
+
+class Hunk(NamedTuple):
+    path: str
+    line: int
+    lines: list[str]
 
 
 def read_sources(root: Path = ROOT) -> list[Source]:
@@ -57,81 +70,69 @@ def needs(sources: list[Source], name: str) -> set[str]:
     )
 
 
-def _overlay_diffs(root: Path, sources: list[Source]) -> dict[str, str]:
-    """By patch, the diffs of the files that it adds or extends."""
-    diffs = dict.fromkeys((source.name for source in sources), "")
-    staged: dict[str, list[str]] = {}
-
-    def lines_of(path: str) -> list[str]:
-        folder = root / "torch_overlay" if path.startswith("torch/") else root
-        text = (folder / path).read_text(encoding="utf-8")
-        return staged.get(path, text.splitlines(keepends=True))
-
-    # Backwards, since the overlay holds the final text.
-    for source in reversed(sources):
-        for path, pattern in (
-            e.split(" ", 1) for e in source.headers.get("Extends", [])
-        ):
-            after = lines_of(path)
-            staged[path] = without(after, pattern)
-            if staged[path] == after:
-                sys.exit(f"{source.name}: no line of {path} matches {pattern!r}")
-            diffs[source.name] += (
-                f"diff --git a/{path} b/{path}\n--- a/{path}\n+++ b/{path}\n"
-            ) + "".join(unified_hunks(staged[path], after))
-        for path in source.headers.get("Adds", []):
-            lines = lines_of(path)
-            diffs[source.name] += (
-                f"diff --git a/{path} b/{path}\nnew file mode 100644\n--- /dev/null\n"
-                f"+++ b/{path}\n@@ -0,0 +1,{len(lines)} @@\n"
-            ) + "".join("+" + line for line in lines)
-    return diffs
-
-
-def _edits(source: Source, series: str) -> str:
-    hunks: dict[str, list[tuple[int, list[str]]]] = {}
+def _hunks(source: Source, series: str) -> list[Hunk]:
+    hunks = []
     for block in re.split(r"^=== ", source.hunks, flags=re.M)[1:]:
         heading, *body = block.splitlines()
         place, *only = heading.split()
         path, start = place.split(":")
         if not only or series in only:
             # An empty line is blank context, which editors strip of its space.
-            hunks.setdefault(path, []).append((int(start), [s or " " for s in body]))
+            hunks.append(Hunk(path, int(start), [f"{s or ' '}\n" for s in body]))
+    return hunks
+
+
+def _diff_of_edits(hunks: list[Hunk]) -> str:
     out = []
-    for path, found in hunks.items():
-        out += [f"diff --git a/{path} b/{path}", f"--- a/{path}", f"+++ b/{path}"]
+    for path in dict.fromkeys(hunk.path for hunk in hunks):
+        out.append(f"diff --git a/{path} b/{path}\n--- a/{path}\n+++ b/{path}\n")
         shift = 0
-        for number, lines in sorted(found):
-            old = sum(line[0] != "+" for line in lines)
-            new = sum(line[0] != "-" for line in lines)
-            out += [f"@@ -{number},{old} +{number + shift},{new} @@", *lines]
+        for _, number, lines in sorted(hunk for hunk in hunks if hunk.path == path):
+            old, new = (side.count("\n") for side in sides_of(lines))
+            out += [f"@@ -{number},{old} +{number + shift},{new} @@\n", *lines]
             shift += new - old
-    return "".join(line + "\n" for line in out)
+    return "".join(out)
+
+
+def _diff_of_new_file(path: str, text: str) -> str:
+    lines = text.splitlines(keepends=True)
+    return (
+        f"diff --git a/{path} b/{path}\nnew file mode 100644\n--- /dev/null\n"
+        f"+++ b/{path}\n@@ -0,0 +1,{len(lines)} @@\n"
+    ) + "".join("+" + line for line in lines)
+
+
+def _new_files(root: Path) -> dict[str, str]:
+    """The final text of every file that some patch adds, by its path in PyTorch."""
+    places = (root / "torch_overlay", "**/*.py"), (root, "test/functorch/*.py")
+    return {
+        file.relative_to(base).as_posix(): file.read_text(encoding="utf-8")
+        for base, pattern in places
+        for file in sorted(base.glob(pattern))
+    }
 
 
 def generate(root: Path = ROOT) -> dict[Path, str]:
-    sources = read_sources(root)
-    added = {path for source in sources for path in source.headers.get("Adds", [])}
-    for base, pattern in (
-        (root / "torch_overlay", "**/*.py"),
-        (root, "test/functorch/*.py"),
-    ):
-        for file in base.glob(pattern):
-            if file.relative_to(base).as_posix() not in added:
-                sys.exit(f"{file} is in no patch; add it to one in patches/src")
-    patches, overlay = {}, _overlay_diffs(root, sources)
+    sources, final, patches = read_sources(root), _new_files(root), {}
+    for path in final:
+        if not any(source.adds(path) for source in sources):
+            sys.exit(f"{path} is in no patch; add it to one in patches/src")
     for series in SERIES:
         members = [source for source in sources if source.belongs_to(series)]
-        for number, source in enumerate(members, 1):
-            subject = (
-                f"[PATCH {number:02}/{len(members)}] {source.headers['Subject'][0]}"
-            )
+        texts = dict(final)
+        # Last patch first: a file is added as it was before later patches' hunks.
+        for number, source in reversed(list(enumerate(members, 1))):
+            hunks = _hunks(source, series)
+            for hunk in (hunk for hunk in hunks if hunk.path in texts):
+                before, after = sides_of(hunk.lines)
+                if (text := replace_once(texts[hunk.path], after, before)) is None:
+                    sys.exit(f"{source.name}: {hunk.path} must have, once:\n{after}")
+                texts[hunk.path] = text
+            count, subject = len(members), source.headers["Subject"][0]
             patches[root / "patches" / series / f"{number:04}-{source.name}.patch"] = (
-                f"{ENVELOPE}Subject: {subject}\n\n"
-                + f"{source.message}\n\n{DISCLOSURE}\n---\n"
-                + _edits(source, series)
-                + overlay[source.name]
-            )
+                f"{ENVELOPE}Subject: [PATCH {number:02}/{count}] {subject}\n\n"
+                f"{source.message}\n\n{DISCLOSURE}\n---\n{_diff_of_edits(hunks)}"
+            ) + "".join(_diff_of_new_file(p, texts[p]) for p in final if source.adds(p))
     return patches
 
 

@@ -4,7 +4,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
@@ -21,10 +20,6 @@ from torch.utils.checkpoint import (
 BACKENDS = ("aot_eager", "inductor")
 # Stock 2.9 refuses a second backward if the first updated a buffer. 2.13 does not.
 CAN_UPDATE_TWICE = torch.__version__ >= "2.13"
-# For tests of the planner alone. A tree need not have the patch that adds slicing.
-UNSLICED = {
-    name: False for name in ["activation_memory_slicing"] if hasattr(config, name)
-}
 
 
 @dataclass
@@ -168,53 +163,3 @@ def assert_same_step(got, want, tolerance=1e-4):
         error, scale = (a - b).detach().double().norm(), b.detach().double().norm()
         if not error <= tolerance * scale + 1e-7:
             raise AssertionError(f"relative error {error / scale:.2g} in {a.shape}")
-
-
-class _Stop(BaseException):
-    """Not an Exception, which Dynamo would wrap."""
-
-
-def inspect_joint(fn, inputs, visit, backend="aot_eager", dynamic=False):
-    """What ``visit`` returns for the ``JointGraph`` of ``fn``. Nothing is compiled."""
-    from torch._functorch._activation_checkpointing.planner import Planner
-
-    found = []
-
-    def stop(planner):
-        found.append(visit(planner.joint))
-        raise _Stop
-
-    with mock.patch.object(Planner, "choose", stop), contextlib.suppress(_Stop):
-        train_step(fn, inputs, backend, dynamic=dynamic)
-    return found[0]
-
-
-def refusal(compile_and_run):
-    """The ``PeakLimitError`` that a limit of almost nothing gets."""
-    torch._dynamo.reset()
-    try:
-        with config.patch(activation_memory_peak_limit="1KiB"):
-            compile_and_run()
-    except torch._dynamo.exc.BackendCompilerFailed as error:
-        if hasattr(error.inner_exception, "lowest"):
-            return error.inner_exception
-        raise
-    finally:
-        torch._dynamo.reset()
-    raise AssertionError("the limit was not refused")
-
-
-@contextlib.contextmanager
-def planner_warnings():
-    """The messages that are logged, including those that a process gives only once."""
-    from torch._functorch._activation_checkpointing import call_checks
-
-    call_checks.warn_once.cache_clear()
-    messages, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logger = logging.getLogger("torch._functorch._activation_checkpointing")
-    logger.addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logger.removeHandler(handler)

@@ -2,10 +2,6 @@
 import torch
 import torch.nn.functional as F
 from ac_budget_utils import assert_same_step, BACKENDS, mlp, mlp_inputs, train_step
-from torch._functorch._activation_checkpointing.constraints.random_ops import (
-    is_random,
-    replay_state_bytes,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -126,7 +122,12 @@ class TestRandomOps(TestCase):
 
         self.check(mlp(noise), mlp_inputs(), "aot_eager", (0.0, 0.3))
 
-    def test_classification(self):
+    def test_what_counts_as_random(self):
+        from torch._functorch._activation_checkpointing.constraints.random_ops import (
+            is_random,
+            replay_state_bytes,
+        )
+
         graph = torch.fx.Graph()
         q = graph.placeholder("q")
         attention = aten._scaled_dot_product_flash_attention_for_cpu.default

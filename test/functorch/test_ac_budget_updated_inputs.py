@@ -12,9 +12,6 @@ from ac_budget_utils import (
     mlp_inputs,
     train_step,
 )
-from torch._functorch._activation_checkpointing.constraints.updated_inputs import (
-    UpdatedInputs,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -23,6 +20,7 @@ from torch.testing._internal.common_utils import (
 )
 
 
+RULE = "torch._functorch._activation_checkpointing.constraints.UpdatedInputs"
 READS = {
     "matmul": lambda x, w, state: x @ state @ w,
     "pointwise": lambda x, w, state: (
@@ -158,13 +156,13 @@ class TestUpdatedInputs(TestCase):
         assert_same_step(got, train_step(net, inputs, None))
         self.assertLess(max(n.meta["val"].numel() for n in got.saved()), 4096 * 32)
 
-    def test_default_plan_is_untouched_unless_it_reads_the_buffer(self):
+    def test_the_default_plan_is_untouched_unless_it_reads_the_buffer(self):
         def batch_norm(mean, var, x, *weights):
             x = F.batch_norm(x @ weights[0], mean, var, training=True)
             return mlp(F.dropout)(x, *weights)
 
         def stock_step(net, inputs):
-            with mock.patch.object(UpdatedInputs, "repair"):
+            with mock.patch(f"{RULE}.repair"):
                 return train_step(net, inputs, "aot_eager_decomp_partition")
 
         for net, buffers in (

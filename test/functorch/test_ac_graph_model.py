@@ -3,10 +3,11 @@ import math
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import inspect_joint, measured_peak, mlp, mlp_inputs, train_step
-from torch._functorch._activation_checkpointing.backends.from_fx import GraphModel
+from ac_budget_utils import measured_peak, mlp, mlp_inputs, train_step
+from ac_planner_utils import inspect_joint
 from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
 from torch._functorch._activation_checkpointing.memory_model.simulator import Simulator
+from torch._functorch._activation_checkpointing.peak.graph_model import GraphModel
 from torch.testing._internal.common_utils import (
     run_tests,
     TestCase,

@@ -1,6 +1,7 @@
 # Owner(s): ["module: functorch"]
 import torch
-from ac_budget_utils import inspect_joint, mlp, mlp_inputs
+from ac_budget_utils import mlp, mlp_inputs
+from ac_planner_utils import inspect_joint
 from torch._functorch._activation_checkpointing.graphs.size_ranges import (
     bytes_by_growth,
     SizeRange,

@@ -3,12 +3,13 @@ import math
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import inspect_joint, measured_peak, mlp, mlp_inputs, train_step
-from torch._functorch._activation_checkpointing.backends.from_fx import GraphModel
-from torch._functorch._activation_checkpointing.backends.inductor_schedule import (
+from ac_budget_utils import measured_peak, mlp, mlp_inputs, train_step
+from ac_planner_utils import inspect_joint
+from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
+from torch._functorch._activation_checkpointing.inductor.schedule import (
     InductorSchedule,
 )
-from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
+from torch._functorch._activation_checkpointing.peak.graph_model import GraphModel
 from torch.testing._internal.common_utils import (
     run_tests,
     TestCase,
@@ -23,7 +24,8 @@ def convolutions(x, w):
 
 def scheduled_peak(joint):
     model = GraphModel(joint, Sizes(joint.graph), math.inf, True)
-    return InductorSchedule(joint, joint.default_plan()).footprint(model).peak()
+    schedule = InductorSchedule(joint, joint.default_plan())
+    return schedule.footprint(model.graph, model.sizes, math.inf).peak()
 
 
 class TestInductorSchedule(TestCase):

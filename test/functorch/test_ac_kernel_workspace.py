@@ -3,13 +3,13 @@ from unittest import mock
 
 import torch
 from ac_budget_utils import measured_peak
-from torch._functorch._activation_checkpointing.backends import workspace
-from torch._functorch._activation_checkpointing.backends.calls import Call
-from torch._functorch._activation_checkpointing.backends.probe import (
+from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
+from torch._functorch._activation_checkpointing.kernels import workspace
+from torch._functorch._activation_checkpointing.kernels.calls import KernelCall
+from torch._functorch._activation_checkpointing.kernels.probe import (
     can_probe,
     probe_seconds,
 )
-from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_utils import (
     run_tests,
@@ -23,7 +23,7 @@ aten = torch.ops.aten
 def call_of(op, *args):
     graph = make_fx(op, tracing_mode="fake")(*args).graph
     (node,) = (n for n in graph.nodes if isinstance(n.target, torch._ops.OpOverload))
-    return Call.of_node(Sizes(graph), node)
+    return KernelCall.of_node(Sizes(graph), node)
 
 
 @torch.library.custom_op("ac_workspace::hungry", mutates_args=())

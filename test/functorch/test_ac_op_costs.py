@@ -3,13 +3,13 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch._functorch._activation_checkpointing.backends.calls import Call
-from torch._functorch._activation_checkpointing.backends.costs import (
+from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
+from torch._functorch._activation_checkpointing.kernels.calls import KernelCall
+from torch._functorch._activation_checkpointing.kernels.costs import (
     call_flops,
     call_seconds,
     op_flops,
 )
-from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.utils.flop_counter import flop_registry
@@ -39,7 +39,7 @@ class TestOpCosts(TestCase):
     def test_slow_arithmetic_costs_more_than_its_traffic(self):
         def seconds(fn, fused):
             graph = make_fx(fn, tracing_mode="fake")(torch.ones(256, 256)).graph
-            call = Call.of_node(Sizes(graph), graph.output_node().args[0])
+            call = KernelCall.of_node(Sizes(graph), graph.output_node().args[0])
             return call_seconds(call, 0, fused)
 
         def double(x):

@@ -3,7 +3,8 @@
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import measured_peak, mlp, refusal, UNSLICED
+from ac_budget_utils import measured_peak, mlp
+from ac_planner_utils import refusal, UNSLICED
 from torch._functorch import config
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,

@@ -8,19 +8,11 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import (
-    assert_same_step,
-    measured_peak,
-    mlp,
-    mlp_inputs,
-    planner_warnings,
-    refusal,
-    train_step,
-    UNSLICED,
-)
+from ac_budget_utils import assert_same_step, measured_peak, mlp, mlp_inputs, train_step
+from ac_planner_utils import planner_warnings, refusal, UNSLICED
 from torch._functorch import config, partitioners
-from torch._functorch._activation_checkpointing import compile_hook
-from torch._functorch._activation_checkpointing.peak_planner import PeakPlanner
+from torch._functorch._activation_checkpointing.inductor import order
+from torch._functorch._activation_checkpointing.peak.space import PlanSpace
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -68,15 +60,15 @@ INPUTS = mlp_inputs(layers=12, batch=1024)
 
 def planned(net, inputs=INPUTS, budget=0.0, backend="aot_eager", **settings):
     """An unsliced step under the planner, with its search and the plan it picked."""
-    found, as_plan = [], PeakPlanner.as_plan
+    found, decide = [], PlanSpace.decide
 
-    def spy(planner, option, *args):
-        search = planner.space.search(option.model)
-        is_default = option == planner.space.default
-        found[:] = search, search.default if is_default else search.score(option.saved)
-        return as_plan(planner, option, *args)
+    def spy(space, plan):
+        search = space.search(plan.variant)
+        is_default = plan == space.default
+        found[:] = search, search.default if is_default else search.score(plan.saved)
+        return decide(space, plan)
 
-    with mock.patch.object(PeakPlanner, "as_plan", spy):
+    with mock.patch.object(PlanSpace, "decide", spy):
         step = train_step(net, inputs, backend, budget, "peak", **settings)
     return step, *found
 
@@ -237,7 +229,7 @@ class TestPeakPlanner(TestCase):
 
         inputs = mlp_inputs(layers=12, batch=2048)
         kept = measured_peak(planned(net, inputs, backend="inductor")[0].run)
-        with mock.patch.object(compile_hook, "planned_order", contextlib.nullcontext):
+        with mock.patch.object(order, "planned_order", contextlib.nullcontext):
             free = measured_peak(planned(net, inputs, backend="inductor")[0].run)
         self.assertLess(kept, free)
 
@@ -355,11 +347,13 @@ class TestPeakPlanner(TestCase):
                 for estimate in [search.estimate(frozenset(saved))]
             )
             worst_peak = max(worst_peak, lowest.peak / every_plan[0][0] - 1)
-            forward, optimum = search.score(frozenset()).cost, float("inf")
+            forward, optimum = search.estimate(frozenset()).cost, float("inf")
             for peak, cost in every_plan:
                 if cost < optimum and lowest.peak <= peak < search.default.peak:
                     optimum = cost
-                    gap = (search.best_under(peak).cost - optimum) / forward
+                    gap = (
+                        search.estimate(search.best_under(peak).saved).cost - optimum
+                    ) / forward
                     worst_cost = max(worst_cost, gap)
         self.assertLessEqual(worst_peak, 0.001)
         self.assertLessEqual(worst_cost, 0.001)

@@ -3,13 +3,8 @@ import random
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import (
-    measured_peak,
-    mlp_inputs,
-    planner_warnings,
-    refusal,
-    UNSLICED,
-)
+from ac_budget_utils import measured_peak, mlp_inputs
+from ac_planner_utils import planner_warnings, refusal, UNSLICED
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch.testing._internal.common_utils import (

@@ -6,15 +6,8 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import (
-    assert_same_step,
-    measured_peak,
-    mlp,
-    mlp_inputs,
-    planner_warnings,
-    train_step,
-    UNSLICED,
-)
+from ac_budget_utils import assert_same_step, measured_peak, mlp, mlp_inputs, train_step
+from ac_planner_utils import planner_warnings, UNSLICED
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.knapsack import dp_knapsack
 from torch._functorch._activation_checkpointing.report import files, graph_report

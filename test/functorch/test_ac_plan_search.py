@@ -36,7 +36,7 @@ class TestPlanSearch(TestCase):
 
     def test_the_frontier_trades_peak_for_cost(self):
         search = search_of(chain([100, 10] * 12)[0])
-        peaks, costs, *_ = zip(*search.frontier())
+        peaks, costs = zip(*((plan.peak, plan.time) for plan in search.frontier()))
         self.assertEqual(list(peaks), sorted(set(peaks)))
         self.assertEqual(list(costs), sorted(costs, reverse=True))
         self.assertLess(peaks[0], peaks[-1] / 4)
@@ -56,7 +56,7 @@ class TestPlanSearch(TestCase):
         for limit, plan in zip(limits, plans):
             self.assertLessEqual(plan.peak, limit)
             best = thorough.best_under(limit)
-            self.assertLessEqual(plan.cost, best.cost + 0.03 * sum(costs))
+            self.assertLessEqual(plan.time, best.time + 0.03 * sum(costs))
         min_cut.assert_not_called()
         # No limit is refused before every source has been tried.
         floor = thorough.frontier()[0].peak

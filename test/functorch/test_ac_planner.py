@@ -3,7 +3,7 @@ from unittest import mock
 
 from ac_budget_utils import assert_same_step, mlp, mlp_inputs, train_step
 from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing import planner
+from torch._functorch._activation_checkpointing import constraints
 from torch._functorch._activation_checkpointing.constraints.base import Constraint
 from torch.testing._internal.common_utils import run_tests, TestCase
 
@@ -22,7 +22,7 @@ class TestPlanner(TestCase):
     def test_a_constraint_repairs_the_plan_on_every_route(self):
         want, rule = train_step(mlp(), mlp_inputs(), None), KeepMatmuls()
         for budget in (1.0, 0.4, 0.0):
-            with mock.patch.object(planner, "CONSTRAINTS", (rule,)):
+            with mock.patch.object(constraints, "CONSTRAINTS", (rule,)):
                 got = train_step(mlp(), mlp_inputs(), "aot_eager", budget)
             assert_same_step(got, want)
             self.assertEqual(len(got.backward_ops("aten.mm")), 5)
@@ -32,11 +32,11 @@ class TestPlanner(TestCase):
         class AsksTwice(Constraint):
             def prepare(self, joint):
                 joint.default_plan()
-                joint.plan_at(1.0)
+                partitioners.choose_saved_values_set(joint.graph, joint.node_info)
 
         cut = mock.Mock(wraps=partitioners.solve_min_cut)
         with (
-            mock.patch.object(planner, "CONSTRAINTS", (AsksTwice(),)),
+            mock.patch.object(constraints, "CONSTRAINTS", (AsksTwice(),)),
             mock.patch.object(partitioners, "solve_min_cut", cut),
         ):
             train_step(mlp(), mlp_inputs(), "aot_eager", 0.4)

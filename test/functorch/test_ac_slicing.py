@@ -5,10 +5,10 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from ac_budget_utils import assert_same_step, measured_peak, record_graphs, train_step
-from torch._functorch._activation_checkpointing import plan_space
-from torch._functorch._activation_checkpointing.backends.costs import op_flops
+from torch._functorch._activation_checkpointing.kernels.costs import op_flops
+from torch._functorch._activation_checkpointing.peak import space
 from torch._functorch._activation_checkpointing.planner import Planner
-from torch._functorch._activation_checkpointing.slicing import variants
+from torch._functorch._activation_checkpointing.rewrites.slicing import variants
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -119,7 +119,7 @@ def lowest(net, tensors, backend="aot_eager", dynamic=False, **settings):
         return finish(planner, *args)
 
     # The planner would carry on unsliced after a failure, which has to be seen here.
-    fail = mock.patch.object(plan_space, "warn_once", side_effect=AssertionError)
+    fail = mock.patch.object(space, "warn_once", side_effect=AssertionError)
     with mock.patch.object(Planner, "finish", spy), fail:
         return train_step(
             net, tensors, backend, 0.0, "peak", dynamic, **settings

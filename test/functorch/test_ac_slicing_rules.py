@@ -3,8 +3,8 @@
 
 import torch
 import torch.nn.functional as F
-from torch._functorch._activation_checkpointing.slicing import axes
-from torch._functorch._activation_checkpointing.slicing.axes import (
+from torch._functorch._activation_checkpointing.rewrites.slicing import axes
+from torch._functorch._activation_checkpointing.rewrites.slicing.axes import (
     Axis,
     operands,
     rule_for,

@@ -1,11 +1,13 @@
 # Owner(s): ["module: functorch"]
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import inspect_joint
+from ac_planner_utils import inspect_joint
 from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
-from torch._functorch._activation_checkpointing.slicing.builder import Builder
-from torch._functorch._activation_checkpointing.slicing.normalize import normalize
-from torch._functorch._activation_checkpointing.slicing.spans import SpanFinder
+from torch._functorch._activation_checkpointing.rewrites.slicing.builder import Builder
+from torch._functorch._activation_checkpointing.rewrites.slicing.normalize import (
+    normalize,
+)
+from torch._functorch._activation_checkpointing.rewrites.slicing.spans import SpanFinder
 from torch.testing._internal.common_utils import (
     run_tests,
     TestCase,

@@ -9,7 +9,8 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import measured_peak, planner_warnings
+from ac_budget_utils import measured_peak
+from ac_planner_utils import planner_warnings
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._functorch import config

@@ -4,7 +4,8 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ac_budget_utils import measured_peak, mlp_inputs, planner_warnings
+from ac_budget_utils import measured_peak, mlp_inputs
+from ac_planner_utils import planner_warnings
 from torch._functorch._activation_checkpointing.step import offload
 from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.utils.checkpoint import checkpoint

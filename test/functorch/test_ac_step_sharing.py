@@ -2,7 +2,7 @@
 import itertools
 import random
 
-from torch._functorch._activation_checkpointing.memory_model.simulator import Footprint
+from torch._functorch._activation_checkpointing.memory_model.plan import Footprint
 from torch._functorch._activation_checkpointing.step.sharing import (
     Choice,
     Moment,

@@ -14,10 +14,10 @@ from benchmarks.fake_cuda import attention, fake_cuda, partition
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch._functorch._activation_checkpointing.backends.calls import Call
-from torch._functorch._activation_checkpointing.backends.costs import op_flops
-from torch._functorch._activation_checkpointing.backends.workspace import kernel_usage
 from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
+from torch._functorch._activation_checkpointing.kernels.calls import KernelCall
+from torch._functorch._activation_checkpointing.kernels.costs import op_flops
+from torch._functorch._activation_checkpointing.kernels.workspace import kernel_usage
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
@@ -59,7 +59,7 @@ def attention_with_grouped_queries():
             activation_memory_peak_limit="1GiB",
         )
         assert op_flops(*nodes(forward, "attention")) == 4 * 8 * 1024 * 1024 * 64
-        call = Call.of_node(
+        call = KernelCall.of_node(
             Sizes(backward.graph), *nodes(backward, "attention_backward")
         )
         assert round(kernel_usage(call).workspace / q.nbytes) == (

@@ -3,33 +3,38 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 from pathlib import Path
 
 
 PACKAGE = "torch/_functorch/_activation_checkpointing"
 ROOT = Path(__file__).parents[2] / "torch_overlay" / PACKAGE
-# Each part may import those listed, and itself. The doors may import any.
+# From the bottom up. Each part may import itself, and the parts listed beside it.
 ALLOWED = {
     "knapsack_internals": "",
     "knapsack_hirschberg": "knapsack_internals",
     "knapsack_exact": "knapsack_hirschberg knapsack_internals",
+    "warn": "",
     "peak_limit": "",
-    "settings": "peak_limit",
-    "settings_checks": "settings graphs",
+    "settings_checks": "",
+    "settings": "peak_limit settings_checks",
     "graphs": "settings",
     "constraints": "graphs",
     "memory_model": "",
-    "search": "memory_model knapsack_hirschberg",
-    "backends": "graphs constraints memory_model",
-    "slicing": "graphs",
-    "call_checks": "",
-    "ranks": "graphs",
-    "plan_space": "graphs memory_model backends search slicing call_checks ranks",
-    "refusal": "peak_limit graphs memory_model backends plan_space",
-    "step": "peak_limit memory_model backends call_checks",
-    "report": "peak_limit settings graphs memory_model plan_space refusal step",
+    "search": "memory_model knapsack_internals",
+    "kernels": "graphs",
+    "inductor": "graphs constraints memory_model kernels",
+    "rewrites": "graphs",
+    "peak": "warn peak_limit graphs constraints memory_model search kernels inductor"
+    " rewrites",
+    "step": "warn peak_limit graphs memory_model kernels peak",
+    "report": "warn peak_limit graphs memory_model peak step",
+    "hooks": "warn peak_limit settings graphs step report",
+    "planner": "settings graphs constraints inductor peak step report",
+    # Where released names are imported from.
+    "peak_planner": "peak_limit",
+    "step_limit": "step hooks",
 }
-DOORS = ("planner", "peak_planner", "step_planner", "step_limit", "compile_hook")
 
 
 def relative_imports(file):
@@ -48,10 +53,18 @@ FILES = sorted(ROOT.rglob("*.py"))
 
 
 def test_each_part_imports_only_what_it_may():
+    assert set(map(part, FILES)) == set(ALLOWED)
     for file in FILES:
-        if (name := part(file)) not in DOORS:
-            extra = set(map(part, relative_imports(file))) - {name}
-            assert extra <= set(ALLOWED[name].split()), file
+        extra = set(map(part, relative_imports(file))) - {part(file)}
+        assert extra <= set(ALLOWED[part(file)].split()), file
+
+
+def test_each_class_has_a_name_of_its_own():
+    texts = (file.read_text("utf-8") for file in FILES)
+    names = Counter(
+        n for text in texts for n in re.findall(r"^class (\w+)", text, re.M)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_there_is_no_cycle():
@@ -66,15 +79,22 @@ def absolute_imports(file):
     return re.findall(r"^ *(?:from|import) torch\b.*", file.read_text("utf-8"), re.M)
 
 
-def test_one_module_imports_the_partitioner():
-    lines = [(f.name, line) for f in FILES for line in absolute_imports(f)]
-    assert [name for name, line in lines if "partitioners" in line] == [
-        "partitioner.py"
-    ]
-    assert not [line for _, line in lines if "_activation_checkpointing" in line]
+def test_the_overlay_imports_itself_by_relative_paths():
+    lines = [line for file in FILES for line in absolute_imports(file)]
+    assert not [line for line in lines if "_activation_checkpointing" in line]
 
 
-def test_the_model_and_the_search_know_nothing_of_torch():
+def test_only_the_hooks_reach_into_dynamo():
     for file in FILES:
-        if part(file) in ("memory_model", "search"):
+        text = file.read_text("utf-8")
+        if re.search(r"_dynamo\.(config|eval_frame|guards)|register_optimizer", text):
+            assert part(file) == "hooks", file
+
+
+def test_models_searches_and_step_plans_know_nothing_of_torch():
+    pure = [
+        ROOT / "step" / f"{name}.py" for name in ("measured", "sharing", "planning")
+    ]
+    for file in FILES:
+        if file in pure or part(file) in ("memory_model", "search"):
             assert absolute_imports(file) == [], file

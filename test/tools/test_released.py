@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import io
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -16,7 +17,7 @@ from torch_knapsack import cli
 
 
 ROOT = Path(__file__).parents[2]
-RELEASES = ["151827a"]
+RELEASES = ["151827a", "8f3c226"]
 PACKAGE = "torch._functorch._activation_checkpointing"
 
 
@@ -39,12 +40,37 @@ def test_functions_and_classes():
     assert callable(torch_knapsack.activate)
 
 
+def test_where_the_limits_names_are_imported_from():
+    def name(module, attribute):
+        return getattr(importlib.import_module(f"{PACKAGE}.{module}"), attribute)
+
+    error = name("peak_limit", "PeakLimitError")
+    assert name("peak_planner", "PeakLimitError") is error
+    refusal = name("step.planning", "StepLimitError")(2048, 4096)
+    assert isinstance(refusal, error) and (refusal.limit, refusal.lowest) == (
+        2048,
+        4096,
+    )
+    assert name("step_limit", "end_step")() is None
+    with pytest.raises(name("knapsack_internals.limits", "WorkLimitError")):
+        weights = [3**n % 1009 * 2 + 2**20 for n in range(300)]
+        values = [weight + 999 for weight in weights]
+        name("knapsack", "solve_knapsack")(
+            weights, values, 99 * 2**20 + 1, work_limit=1
+        )
+
+
 def test_flags():
     defaults = {
         "activation_memory_budget_solver": "dp",
         "activation_memory_peak_limit": None,
         "activation_memory_report_dir": None,
         "activation_memory_exit_after_report": False,
+        "activation_memory_report_step": False,
+        "activation_memory_slicing": True,
+        "step_memory_limit": None,
+        "step_memory_offload": True,
+        "step_memory_reserve": None,
     }
     assert {name: getattr(config, name) for name in defaults} == defaults
     solvers = importlib.import_module(f"{PACKAGE}.settings").SOLVERS
@@ -56,6 +82,7 @@ def test_flags():
     [
         *("apply x", "revert x", "status", "demo", "show a b", "run -- python x"),
         *("export x --torch 2.9", "explain --out x --plan-only -- python x"),
+        *("run --limit 1GiB -- python x", "explain --limit 90% -- python x"),
     ],
 )
 def test_commands(line):
@@ -65,6 +92,16 @@ def test_commands(line):
 def test_folders_of_mail_patches():
     for name in ("torch-2.9", "torch-2.10-2.16"):
         assert list((ROOT / "patches" / name).glob("*-hirschberg-solver.patch"))
+
+
+@pytest.mark.parametrize(
+    "file, line",
+    [("report_v1.json", "Default plan"), ("step_report_v1.json", "Measured peak")],
+)
+def test_a_report_that_a_release_wrote(tmp_path, capsys, file, line):
+    copy = shutil.copy(Path(__file__).with_name(file), tmp_path)
+    assert cli.main(["show", copy]) == 0
+    assert line in capsys.readouterr().out
 
 
 def everything_in(tree):

@@ -1,13 +1,11 @@
 import shutil
 import subprocess
-from collections import Counter
 
 import pytest
 from test_layout import PACKAGE, relative_imports
 
 import check_patches
 import make_patches
-import overlay_stages
 from torch_knapsack import cli
 from torch_knapsack.install import is_current, patched_sources
 from torch_knapsack.series import read_edits, series_for
@@ -54,29 +52,25 @@ def test_each_patch_imports_with_only_what_it_requires(installed, tmp_path):
                     )
 
 
-def test_the_papers_solver_comes_first_and_passes_alone(installed, monkeypatch):
-    monkeypatch.setenv("CI", "true")
+def test_the_papers_method_comes_first_is_short_and_passes_alone(installed):
     sources = make_patches.read_sources()
     first = [source.name for source in sources[:2]]
     assert first == ["hirschberg-off-by-one", "hirschberg-solver"]
     assert make_patches.needs(sources, first[1]) == set(first)
-    assert check_patches.check(installed, first[1], run_tests=True)
+    edits = read_edits(series_for(installed.version))
+    source = [e for e in edits if first[1] in e.patch and e.path.startswith("torch/")]
+    assert sum(edit.after.count("\n") for edit in source) <= 400
+    assert check_patches.passes(installed, first[1])
 
 
-def test_the_planner_comes_in_patches_that_can_be_reviewed(installed):
-    added = Counter()
-    for edit in read_edits(series_for(installed.version)):
-        if edit.path.startswith("torch/") and "hirschberg" not in edit.patch:
-            added[edit.patch] += len(list(filter(None, edit.after.splitlines())))
-    assert {patch: lines for patch, lines in added.items() if lines > 620} == {}
-
-
-def test_a_patch_owns_whole_statements():
-    text = (
-        "a = 1\n\n# why\nif b:\n    c(\n        1,\n    )\n\nd = (\n    b,\n    2,\n)\n"
-    )
-    rest = overlay_stages.without(text.splitlines(keepends=True), r"\bb\b")
-    assert "".join(rest) == "a = 1\n\nd = (\n    2,\n)\n"
+def test_each_fix_has_tests_and_needs_only_other_fixes():
+    """``make test-releases`` checks that those tests fail without the fix."""
+    sources = make_patches.read_sources()
+    fixes = {source.name: source for source in sources if source.is_fix}
+    assert len(fixes) >= 10
+    for name, source in fixes.items():
+        assert make_patches.needs(sources, name) <= set(fixes)
+        assert any("/test_" in path for path in source.headers["Adds"]), name
 
 
 def test_export_refuses_to_mix_series(tmp_path, capsys):
@@ -94,3 +88,8 @@ def test_stale_patches_are_noticed(tmp_path):
     assert make_patches.main(["--check"], tmp_path) == 1
     assert make_patches.main([], tmp_path) == 0
     assert make_patches.main(["--check"], tmp_path) == 0
+
+    # A later patch has a hunk for this file, which then no longer matches.
+    next(tmp_path.rglob("knapsack_hirschberg.py")).write_text("")
+    with pytest.raises(SystemExit, match="knapsack_hirschberg.py must have, once"):
+        make_patches.main([], tmp_path)

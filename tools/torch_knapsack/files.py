@@ -50,7 +50,8 @@ def _stage(file: Path, temporary: Path, data: bytes | None) -> None:
 
 def clear_leftovers(root: Path, paths: Iterable[str]) -> None:
     """Remove what was staged beside ``paths``, by this run or by a killed one."""
-    for folder in {(root / path).parent for path in paths}:
+    # The deepest first, so that a package is empty once its subpackages are gone.
+    for folder in sorted({(root / path).parent for path in paths}, reverse=True):
         for leftover in folder.glob("*.knapsack-tmp"):
             with contextlib.suppress(OSError):
                 leftover.unlink()

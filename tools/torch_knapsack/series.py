@@ -54,6 +54,12 @@ def read_edits(folder: Path) -> list[Edit]:
     return [edit for file in patch_files(folder) for edit in parse_patch(file)]
 
 
+def sides_of(hunk: list[str]) -> tuple[str, str]:
+    """The text before a hunk, and after it."""
+    before = "".join(line[1:] for line in hunk if line[0] in " -")
+    return before, "".join(line[1:] for line in hunk if line[0] in " +")
+
+
 def parse_patch(file: Path) -> list[Edit]:
     edits = []
     text = file.read_text(encoding="utf-8")
@@ -61,9 +67,7 @@ def parse_patch(file: Path) -> list[Edit]:
         header, *hunks = re.split(r"^@@ .*\n", diff, flags=re.M)
         creates = "\n--- /dev/null\n" in header
         for hunk in hunks:
-            lines = hunk.splitlines(keepends=True)
-            before = "".join(line[1:] for line in lines if line[0] in " -")
-            after = "".join(line[1:] for line in lines if line[0] in " +")
+            before, after = sides_of(hunk.splitlines(keepends=True))
             path = header.split()[0]
             edits.append(Edit(file.name, path, None if creates else before, after))
     return edits
@@ -73,7 +77,10 @@ def _occurrences(text: str, lines: str) -> int:
     return ("\n" + text).count("\n" + lines)
 
 
-def _replace(text: str, old: str, new: str) -> str:
+def replace_once(text: str, old: str, new: str) -> str | None:
+    """None unless the whole lines ``old`` occur exactly once."""
+    if _occurrences(text, old) != 1:
+        return None
     return ("\n" + text).replace("\n" + old, "\n" + new)[1:]
 
 
@@ -81,8 +88,8 @@ def _patch_text(text: str | None, edits: list[Edit]) -> str:
     # Hunks that are already in (from git am, say) come out first, newest first, since
     # a pure insertion would otherwise match a second time.
     for edit in reversed(edits):
-        if text and edit.before is not None and _occurrences(text, edit.after) == 1:
-            text = _replace(text, edit.after, edit.before)
+        if text and edit.before is not None:
+            text = replace_once(text, edit.after, edit.before) or text
     for edit in edits:
         if edit.before is None:
             if text not in (None, edit.after):
@@ -103,7 +110,7 @@ def _patch_text(text: str | None, edits: list[Edit]) -> str:
                 "the output of `torch-knapsack export` by hand. Nothing was changed."
             )
         else:
-            text = _replace(text, edit.before, edit.after)
+            text = replace_once(text, edit.before, edit.after)
     return text or ""
 
 

@@ -1,8 +1,8 @@
 """A patched view of the installed torch, which leaves the install untouched.
 
-The view is a cached folder that links to torch's entries and holds a patched copy of
-``_functorch``. An import hook would be smaller, but Inductor's cache key reads the
-source files and would miss it, and child processes would not inherit it.
+The view is a cached folder that holds the patched files, and links to everything else.
+An import hook would be smaller, but Inductor's cache key reads the source files and
+would miss it, and child processes would not inherit it.
 """
 
 import hashlib
@@ -26,33 +26,30 @@ def _cache_folder() -> Path:
     return Path(base, "torch-knapsack").expanduser().absolute()
 
 
-def _contents(
-    target: Target, patched: dict[str, bytes]
-) -> tuple[list[Path], dict[str, bytes]]:
-    """The entries of torch that a view links to, and the files that it holds itself."""
-    torch = target.root / "torch"
-    left_out = ("_functorch", "__pycache__", Path(RECORD_PATH).name)
-    links = sorted(entry for entry in torch.iterdir() if entry.name not in left_out)
-    sources = {
-        file.relative_to(target.root).as_posix(): file.read_bytes()
-        for file in sorted((torch / "_functorch").rglob("*"))
-        if file.is_file() and "__pycache__" not in file.parts
-    }
-    return links, {**sources, **patched}
+def _links(target: Target, patched: dict[str, bytes]) -> list[str]:
+    """The entries of torch that lie beside a patched file, or beside its folders."""
+    folders = {folder for path in patched for folder in Path(path).parents[:-1]}
+    entries = (
+        entry.relative_to(target.root)
+        for folder in folders
+        if folder.is_relative_to("torch")
+        for entry in (target.root / folder).glob("*")
+        if entry.name not in ("__pycache__", Path(RECORD_PATH).name)
+    )
+    return sorted({e.as_posix() for e in entries if e not in folders} - patched.keys())
 
 
 def build_view(view: Path, target: Target, patched: dict[str, bytes]) -> None:
     """Make ``view`` hold ``target``'s torch with the ``patched`` files."""
-    links, sources = _contents(target, patched)
     view.parent.mkdir(parents=True, exist_ok=True)
     # Ranks that start together each build their own, and the first rename wins.
     with tempfile.TemporaryDirectory(dir=view.parent, prefix="building-") as scratch:
         draft = Path(scratch, "view")
-        for path, data in sources.items():
+        for path, data in patched.items():
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
             (draft / path).write_bytes(data)
-        for entry in links:
-            (draft / "torch" / entry.name).symlink_to(entry, entry.is_dir())
+        for path in _links(target, patched):
+            (draft / path).symlink_to(target.root / path, (target.root / path).is_dir())
         try:
             draft.rename(view)
         except OSError:
@@ -66,9 +63,9 @@ def patched_view(target: Target) -> Path | None:
     if is_current(target, patched):
         return None
     patched = {p: data for p, data in patched.items() if p.startswith("torch/")}
-    links, sources = _contents(target, patched)
-    key = hashlib.sha256(repr((links, list(sources))).encode())
-    for data in sources.values():
+    entries = [*patched, *_links(target, patched)]
+    key = hashlib.sha256(repr((target.root, entries)).encode())
+    for data in patched.values():
         key.update(data)
     view = _cache_folder() / f"{target.version}-{key.hexdigest()[:16]}"
     if os.pathsep in str(view):
@@ -78,7 +75,6 @@ def patched_view(target: Target) -> Path | None:
         )
     try:
         # A cleaner of old files may have emptied part of it.
-        entries = [*sources, *(f"torch/{entry.name}" for entry in links)]
         if view.is_dir() and not all(os.path.lexists(view / path) for path in entries):
             shutil.rmtree(view, ignore_errors=True)
         if not view.is_dir():

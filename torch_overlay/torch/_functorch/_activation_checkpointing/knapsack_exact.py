@@ -3,8 +3,10 @@
 import logging
 import math
 
-from .knapsack_hirschberg import as_solver_result, solve_knapsack
+from .knapsack_hirschberg import sliding_hirschberg
+from .knapsack_internals.arguments import as_solver_result
 from .knapsack_internals.limits import WorkLimitError
+from .knapsack_internals.solver import solve_knapsack
 
 
 log = logging.getLogger(__name__)
@@ -13,7 +15,7 @@ log = logging.getLogger(__name__)
 COMPILE_MEMORY_LIMIT = 2**28
 # A few seconds.
 COMPILE_WORK_LIMIT = 2**30
-# Two rows of this many cells take 4 MiB, and round a size up by 0.0004% of the budget.
+# The rows of this many cells take 6 MiB, and round a size up by 0.0004% of the budget.
 _FALLBACK_CELLS = 2**18
 
 
@@ -30,10 +32,12 @@ def _solve_roughly(sizes: list[int], runtimes: list[float], capacity: int) -> li
                 room -= sizes[index]
         return sorted(saved)
 
-    # At worst each item meets each cell twice, over all the levels of the split.
+    # The plain method's work is known beforehand: each item meets each cell twice,
+    # over all the levels of the split.
     cells = min(_FALLBACK_CELLS, COMPILE_WORK_LIMIT // (4 * len(sizes)) + 1)
     unit = capacity // cells + 1
-    on_grid = solve_knapsack([-(-s // unit) for s in sizes], runtimes, capacity // unit)
+    weights = [-(-size // unit) for size in sizes]
+    on_grid = sliding_hirschberg(weights, runtimes, capacity // unit)
     return max(map(filled, (on_grid, [])), key=lambda s: sum(runtimes[i] for i in s))
 
 

@@ -1,131 +1,90 @@
-"""Exact knapsack solvers for the activation memory budget, in O(capacity + n) memory.
+"""The 0/1 knapsack in O(n * W) time and O(n + W) memory, as in arXiv 2608.08740.
 
-This module checks and quantizes the arguments; ``knapsack_internals`` solves.
+There are n items, each with a weight and a value, and a capacity W. ``dp_knapsack``
+fills a table of n rows, in which cell c of row i is the best value that the first i
+items reach within capacity c. It then walks the table backwards to find the items.
+
+*The sliding row.* Each row depends only on the one before, so one row is enough to
+find the best value. It does not say which items reach that value.
+
+*Hirschberg's split.* Slide one row over each half of the items. An optimum gives the
+left half some capacity c and the right half W - c, so the best c is the one at which
+the two rows sum highest. Each half is then a knapsack of its own. A level of that
+recursion does half of the work of the level above, so all levels take twice the first.
 """
 
-import itertools
 import math
-import numbers
-import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
+import torch
+from torch.utils._mode_utils import no_dispatch
+
+from .knapsack_internals.arguments import (
+    as_solver_result,
+    checked,
+    DEFAULT_MEMORY_LIMIT,
+)
 from .knapsack_internals.core import solve
-from .knapsack_internals.limits import Limits
 
 
 # The grid of ``dp_knapsack``: sizes are rounded to the nearest 1 / GRID.
 GRID = 10_000
-DEFAULT_MEMORY_LIMIT = 2**30
+# The two halves' rows and one temporary, in cells of 8 bytes.
+_BYTES_PER_CAPACITY = 3 * 8
+
+# (weight, value, index in the caller's list)
+_Item = tuple[int, float, int]
 
 
-def _plain(number: Any, name: str) -> float:
-    """A Python int or float, from a NumPy scalar, a 0-d tensor or any real number."""
-    plain = number.tolist() if hasattr(number, "tolist") else number
-    if isinstance(plain, numbers.Integral):
-        return int(plain)
-    if not hasattr(plain, "__float__"):
-        raise TypeError(f"{name} must be a real number, got {number!r}")
-    return float(plain)
+def _slide(items: Sequence[_Item], capacity: int, dtype: torch.dtype) -> torch.Tensor:
+    """The last row of the table: the best value within each capacity from 0 on."""
+    row = torch.zeros(capacity + 1, dtype=dtype, device="cpu")
+    for weight, value, _ in items:
+        # row[c] = max(row[c], row[c - weight] + value). The sum is a copy of the old
+        # row, so no item is taken twice.
+        row[weight:].clamp_(min=row[: len(row) - weight] + value)
+    return row
 
 
-def _numbers(sequence: Any, name: str, *, signed: bool) -> list[Any]:
-    items = sequence.tolist() if hasattr(sequence, "tolist") else sequence
-    if not isinstance(items, Iterable):
-        raise TypeError(f"{name} must be a sequence of numbers, got {sequence!r}")
-    items = list(items)
-    types = set(map(type, items))
-    if not types <= {int, float}:
-        items = [_plain(item, f"{name}[{i}]") for i, item in enumerate(items)]
-    # One pass in C clears almost every input; a sum can overflow, so it cannot accuse.
-    try:
-        finite = types <= {int} or math.isfinite(sum(items))
-    except OverflowError:
-        finite = False
-    if not finite or (not signed and min(items, default=0) < 0):
-        for index, item in enumerate(items):
-            if not -math.inf < item < math.inf or (not signed and item < 0):
-                wanted = "finite" if signed else "finite and at least 0"
-                raise ValueError(f"{name}[{index}] must be {wanted}, got {item}")
-    return items
+def _choose(items: Sequence[_Item], capacity: int, dtype: torch.dtype) -> list[int]:
+    items = [item for item in items if item[0] <= capacity]
+    if sum(weight for weight, _, _ in items) <= capacity:
+        return [index for _, _, index in items]
+    left, right = items[: len(items) // 2], items[len(items) // 2 :]
+    # Cell c is the optimum if the right half gets c, and the left half the rest.
+    totals = _slide(left, capacity, dtype).flip(0)
+    totals += _slide(right, capacity, dtype)
+    share = int(totals.argmax())  # the first of equals, which favours low indices
+    del totals  # or every level of the recursion would hold a row
+    return _choose(left, capacity - share, dtype) + _choose(right, share, dtype)
 
 
-def _checked(
-    names: tuple[str, str, str], sizes: Any, values: Any, budget: Any
-) -> tuple[list[Any], list[Any], float]:
-    sizes = _numbers(sizes, names[0], signed=False)
-    values = _numbers(values, names[1], signed=True)
-    if len(sizes) != len(values):
-        longer = names[0] if len(sizes) > len(values) else names[1]
-        raise ValueError(
-            f"{names[0]} and {names[1]} must have the same length, got {len(sizes)} "
-            f"and {len(values)}: {longer}[{min(len(sizes), len(values))}] is unpaired"
-        )
-    budget = _plain(budget, names[2])
-    if not budget >= 0:
-        raise ValueError(f"{names[2]} must be at least 0, got {budget}")
-    return sizes, values, budget
+def sliding_hirschberg(
+    weights: Sequence[int],
+    values: Sequence[float],
+    capacity: int,
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
+) -> list[int]:
+    """The ascending indices of an optimum, by the paper's method and nothing else.
+
+    Integer values are summed exactly if their total fits int64, and all others in
+    float64. Raises ``MemoryError`` if the rows would take over ``memory_limit`` bytes.
+    """
+    items = [item for item in zip(weights, values, range(len(weights))) if item[1] > 0]
+    is_trivial = sum(weight for weight, _, _ in items) <= capacity
+    if not is_trivial and _BYTES_PER_CAPACITY * (capacity + 1) > memory_limit:
+        raise MemoryError(f"this knapsack needs over memory_limit={memory_limit} bytes")
+    total = sum(value for _, value, _ in items)
+    dtype = torch.int64 if isinstance(total, int) and total < 2**63 else torch.float64
+    if dtype.is_floating_point:
+        items = [(weight, float(value), index) for weight, value, index in items]
+    with no_dispatch():  # the partitioner runs under FakeTensorMode
+        return _choose(items, capacity, dtype)
 
 
 def _on_grid(size: float) -> int:
     scaled = size * GRID
     return int(size) * GRID if scaled == math.inf else round(scaled)
-
-
-def as_solver_result(
-    runtime: list[float], saved: list[int]
-) -> tuple[float, list[int], list[int]]:
-    """The triple that the partitioner expects from a solver."""
-    is_left = [True] * len(runtime)
-    for index in saved:
-        is_left[index] = False
-    recomputable = list(itertools.compress(range(len(runtime)), is_left))[::-1]
-    total = sum(map(runtime.__getitem__, saved))
-    # A float, as from the other solvers, unless that would round an integer sum.
-    return float(total) if total < 2**53 else total, saved, recomputable
-
-
-def solve_knapsack(
-    weights: Iterable[int],
-    values: Iterable[float],
-    capacity: float,
-    *,
-    memory_limit: int = DEFAULT_MEMORY_LIMIT,
-    work_limit: float = math.inf,
-) -> list[int]:
-    """Choose the items of the highest total value that weigh at most ``capacity``.
-
-    Takes O(n * capacity) time at worst, and O(capacity + n) memory. An item whose
-    value is 0 or less is never chosen, a weightless one of positive value always is,
-    and of identical items the lowest indices are.
-
-    Args:
-        weights: Whole numbers, at least 0.
-        values: Integers, which are summed exactly, or floats, which are summed at
-            least as finely as in float64.
-        capacity: At least 0; may be infinite.
-        memory_limit: The most bytes that the DP rows may take, 1 GiB by default.
-            The O(n) lists that describe the items are not counted.
-        work_limit: The most work on those rows, in steps of roughly a nanosecond.
-            It is a count, so the outcome is the same on any machine.
-
-    Returns:
-        The chosen indices, ascending.
-
-    Raises:
-        ValueError: A number is out of range, or the lengths differ.
-        MemoryError: The rows would pass ``memory_limit``. They are not allocated.
-        WorkLimitError: No optimum was proved within ``work_limit``.
-    """
-    sizes, worths, capacity = _checked(
-        ("weights", "values", "capacity"), weights, values, capacity
-    )
-    whole = list(map(int, sizes))
-    if whole != sizes:
-        index = operator.indexOf(map(operator.eq, whole, sizes), False)
-        raise ValueError(f"weights[{index}] must be a whole number, got {sizes[index]}")
-    limits = Limits(memory_limit, work_limit)
-    return solve(whole, worths, int(min(capacity, sum(whole))), limits)
 
 
 def dp_knapsack_sliding_hirschberg(
@@ -139,17 +98,22 @@ def dp_knapsack_sliding_hirschberg(
 
     ``memory`` and ``max_memory`` are rounded to the nearest 1/10,000, as there, so the
     unrounded sizes of the saved items can sum to slightly more than ``max_memory``.
-    See ``solve_knapsack`` for ties, ``memory_limit`` and the errors raised.
+    An item whose runtime is 0 or less is never saved.
 
     Returns:
         The runtime saved, the saved indices (ascending) and the recomputable indices
         (descending).
+
+    Raises:
+        ValueError: A number is out of range, or the lengths differ.
+        MemoryError: The rows would take over ``memory_limit`` bytes.
     """
-    sizes, runtimes, max_memory = _checked(
+    sizes, runtimes, max_memory = checked(
         ("memory", "runtime", "max_memory"), memory, runtime, max_memory
     )
     rounded = {size: _on_grid(size) for size in set(sizes)}  # layers repeat
     weights = list(map(rounded.__getitem__, sizes))
     capacity = sum(weights) if max_memory == math.inf else _on_grid(max_memory)
-    limits = Limits(memory_limit, math.inf)
-    return as_solver_result(runtimes, solve(weights, runtimes, capacity, limits))
+    # The same optimum as ``sliding_hirschberg``, but most items never reach a row.
+    saved = solve(weights, runtimes, capacity, memory_limit)
+    return as_solver_result(runtimes, saved)

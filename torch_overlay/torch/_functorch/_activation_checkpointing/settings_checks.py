@@ -6,17 +6,27 @@ otherwise pass unnoticed until the day that the budget is lowered.
 
 import difflib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch._functorch import config
-
-from .graphs.joint import JointGraph
-from .graphs.partitioner import CUSTOM_ESTIMATOR, CUSTOM_SOLVER
-from .settings import SOLVERS
+from torch._functorch import config, partitioners
 
 
+_HIRSCHBERG = "dp_knapsack_sliding_hirschberg"
+SOLVERS = (
+    "exact",
+    "peak",
+    "dp",
+    "dynamic_memory_budget_dp",
+    "greedy",
+    "ilp",
+    *([_HIRSCHBERG] if hasattr(partitioners, _HIRSCHBERG) else []),
+)
 _ESTIMATORS = ("flops", "profile", "testing")
+# A tree without these base classes takes any callable solver, and no estimator.
+_CUSTOM_SOLVER: Any = getattr(partitioners, "CustomKnapsackSolver", Callable)
+_CUSTOM_ESTIMATOR = getattr(partitioners, "CustomRuntimeEstimator", None)
 
 
 def _check_name(
@@ -52,25 +62,24 @@ def _check_budget(budget: object) -> None:
     raise RuntimeError(message)
 
 
-def check_settings(joint: JointGraph) -> None:
+def check_settings(joint_graph: torch.fx.Graph, budget: float) -> None:
     """Raise a RuntimeError that names the first setting which cannot take effect."""
-    settings = joint.settings
-    _check_budget(settings.budget)
-    _check_name(
-        "activation_memory_budget_solver", settings.solver, SOLVERS, CUSTOM_SOLVER
-    )
+    solver = config.activation_memory_budget_solver
+    estimator = config.activation_memory_budget_runtime_estimator
+    _check_budget(budget)
+    _check_name("activation_memory_budget_solver", solver, SOLVERS, _CUSTOM_SOLVER)
     _check_name(
         "activation_memory_budget_runtime_estimator",
-        settings.estimator,
+        estimator,
         _ESTIMATORS,
-        CUSTOM_ESTIMATOR,
+        _CUSTOM_ESTIMATOR,
     )
     # A GPU model may have a small CPU graph too, for which no estimate is needed.
-    if settings.budget == 1 and torch.accelerator.is_available():
+    if budget == 1 and torch.accelerator.is_available():
         return
-    if settings.estimator == "profile" and all(
+    if estimator == "profile" and all(
         value.device.type == "cpu"
-        for node in joint.graph.nodes
+        for node in joint_graph.nodes
         if isinstance(value := node.meta.get("val"), torch.Tensor)
     ):
         raise RuntimeError(

@@ -1,8 +1,7 @@
-"""What a constraint is. One class owns each rule, for every route to a plan.
+"""A constraint is a rule on what the backward may run or read.
 
-The peak planner asks for the rules beforehand, as ``Restrictions``. The knapsack
-solvers cannot, and ``choose_saved_values_set`` returns by five routes, so every plan is
-also checked, and repaired, once it is chosen.
+``choose_saved_values_set`` returns by five routes, and a custom solver is a sixth. So a
+rule is checked once, on the finished plan, which is repaired if it breaks the rule.
 """
 
 from __future__ import annotations
@@ -23,18 +22,6 @@ if TYPE_CHECKING:
     from torch.fx import Node
 
     from ..graphs.joint import Backward, JointGraph
-
-
-@dataclass
-class Restrictions:
-    # Ops whose results are saved if the backward needs them, each with the reason.
-    pinned: dict[Node, str] = field(default_factory=dict)
-    # Random ops that may be redone, with the size of the generator state that takes.
-    replay_bytes: dict[Node, int] = field(default_factory=dict)
-    # Inputs that have to be copied if the backward reads them, each with the reason.
-    copied_if_read: dict[Node, str] = field(default_factory=dict)
-    # Results that have to be copied if they are saved.
-    copied_if_saved: OrderedSet[Node] = field(default_factory=OrderedSet)
 
 
 @dataclass
@@ -67,9 +54,6 @@ class SavedValues:
 class Constraint:
     def prepare(self, joint: JointGraph) -> None:
         """Tag the graph, before a plan other than the default is chosen."""
-
-    def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
-        """Tell the peak planner what this rule forbids, and what it costs."""
 
     def repair(self, joint: JointGraph, saved: SavedValues) -> None:
         """Make a chosen plan keep this rule. One that does is left as it is."""

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from ..graphs.joint import JointGraph
     from ..graphs.partitioner import NodeInfo
-    from .base import Restrictions, SavedValues
+    from .base import SavedValues
 
 
 def must_save_reason(node: Node, node_info: NodeInfo) -> str | None:
@@ -45,7 +45,7 @@ def must_save_reason(node: Node, node_info: NodeInfo) -> str | None:
 
 class MustSave(Constraint):
     def prepare(self, joint: JointGraph) -> None:
-        if joint.settings.keeps_default_plan:
+        if joint.keeps_default_plan:
             return
         if config.unsafe_allow_optimization_of_collectives:
             return
@@ -54,13 +54,8 @@ class MustSave(Constraint):
             if is_collective(node.target) and not must_recompute(node):
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
-    def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
-        for node in joint.graph.nodes:
-            if reason := must_save_reason(node, joint.node_info):
-                restrictions.pinned[node] = reason
-
     def repair(self, joint: JointGraph, saved: SavedValues) -> None:
-        if joint.settings.keeps_default_plan:
+        if joint.keeps_default_plan:
             return
         node_info = joint.node_info
         backward = saved.pin(joint, lambda node: must_save_reason(node, node_info))

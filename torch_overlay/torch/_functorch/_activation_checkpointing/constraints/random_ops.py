@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch.fx import Node
 
     from ..graphs.joint import JointGraph
-    from .base import Restrictions, SavedValues
+    from .base import SavedValues
 
 
 # The size of a generator's state: a Mersenne twister's, and a seed with an offset.
@@ -98,7 +98,7 @@ def _forward_of(joint: JointGraph, saved: list[Node]) -> OrderedSet[Node]:
     return forward
 
 
-def _forward_draws(joint: JointGraph) -> dict[Node, int | None]:
+def forward_draws(joint: JointGraph) -> dict[Node, int | None]:
     """The forward's random ops, each with its ``replay_state_bytes``."""
     return {
         node: replay_state_bytes(node, joint.inductor)
@@ -109,7 +109,7 @@ def _forward_draws(joint: JointGraph) -> dict[Node, int | None]:
 
 class RandomOps(Constraint):
     def prepare(self, joint: JointGraph) -> None:
-        if joint.settings.keeps_default_plan:
+        if joint.keeps_default_plan:
             return
         # An op that only the backward reads could run in either pass. Moving it would
         # shift every later draw, so it stays where the default plan has it.
@@ -120,18 +120,10 @@ class RandomOps(Constraint):
                     node.meta[RUNS_IN_FORWARD] = True
                 else:
                     node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-            joint.node_info.default_cuts.clear()  # made before those tags
         # The tag keeps an op that cannot be replayed out of the knapsack's hands.
-        for node, state_bytes in _forward_draws(joint).items():
+        for node, state_bytes in forward_draws(joint).items():
             if state_bytes is None:
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-    def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
-        for node, state_bytes in _forward_draws(joint).items():
-            if state_bytes is None:
-                restrictions.pinned[node] = "random op"
-            else:
-                restrictions.replay_bytes[node] = state_bytes
 
     def repair(self, joint: JointGraph, saved: SavedValues) -> None:
         """Save results, or tag their ops for ``functionalize_rng_ops``."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch.fx import Node
 
     from ..graphs.joint import JointGraph
-    from .base import Restrictions, SavedValues
+    from .base import SavedValues
 
 
 def _bases(nodes: Iterable[Any]) -> OrderedSet[Node]:
@@ -32,7 +32,7 @@ def _bases(nodes: Iterable[Any]) -> OrderedSet[Node]:
     return OrderedSet(b for b in bases if is_tensor(b) and b.op == "call_function")
 
 
-def _editable_results(joint: JointGraph) -> OrderedSet[Node]:
+def editable_results(joint: JointGraph) -> OrderedSet[Node]:
     """The bases of the results that a plan could save, but the default does not."""
     ops = (n for n in joint.graph.nodes if n.op != "output" and not view_source(n))
     read = _bases(arg for op in ops for arg in op.all_input_nodes)
@@ -42,19 +42,16 @@ def _editable_results(joint: JointGraph) -> OrderedSet[Node]:
 
 class ReturnedTensors(Constraint):
     def prepare(self, joint: JointGraph) -> None:
-        if not joint.settings.keeps_default_plan:
+        if not joint.keeps_default_plan:
             # This cuts the default plan, which a repair's edits would change.
-            _editable_results(joint)
-
-    def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
-        restrictions.copied_if_saved |= _editable_results(joint)
+            editable_results(joint)
 
     def repair(self, joint: JointGraph, saved: SavedValues) -> None:
         """Return a copy of each editable tensor that the plan saves."""
-        if joint.settings.keeps_default_plan:
+        if joint.keeps_default_plan:
             return
         reads = trace_backward(joint.node_info, saved.tensors).reads
-        if not (shared := _editable_results(joint) & _bases(reads)):
+        if not (shared := editable_results(joint) & _bases(reads)):
             return
         graph, outputs = joint.graph, joint.outputs()
         with graph.inserting_before(graph.output_node()):

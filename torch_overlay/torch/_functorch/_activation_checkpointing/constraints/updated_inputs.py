@@ -11,9 +11,12 @@ to save one that was made in inference mode.
 
 from __future__ import annotations
 
+import contextlib
+from contextvars import ContextVar
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch._functorch import config
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
@@ -26,19 +29,36 @@ from .base import Constraint
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Iterator, Sequence
 
     from torch.fx import Graph, Node
 
     from ..graphs.joint import JointGraph
-    from .base import Restrictions, SavedValues
+    from .base import SavedValues
 
 
 aten = torch.ops.aten
 
-# A key of the joint module's ``meta``: which arguments were made in inference mode.
-INFERENCE_INPUTS = "inference_inputs"
 _UPDATED_BY_BACKWARD = "input that the backward updates"
+# The indices of the arguments that were made in inference mode, while a graph compiles.
+_inference_inputs: ContextVar[Sequence[int]] = ContextVar("inference", default=())
+
+
+@contextlib.contextmanager
+def noting_inference_inputs(args: Sequence[object]) -> Iterator[None]:
+    """The partitioner sees fake tensors, which do not say how they were made.
+
+    Nor does the AOTAutograd cache's key, so such a graph bypasses that cache.
+    """
+    inputs = enumerate(args if torch.is_grad_enabled() else ())
+    found = [i for i, x in inputs if type(x) is torch.Tensor and x.is_inference()]
+    caches = ("enable_autograd_cache", "enable_remote_autograd_cache") if found else ()
+    token = _inference_inputs.set(found)
+    try:
+        with config.patch(dict.fromkeys(caches, False)):
+            yield
+    finally:
+        _inference_inputs.reset(token)
 
 
 def _whole(descriptor: Any) -> Any:
@@ -55,7 +75,7 @@ def _written(node: Node) -> Any:
     return node.args[0] if is_aten and target._schema.is_mutable else None
 
 
-def _unsavable_inputs(joint: JointGraph) -> dict[Node, str]:
+def unsavable_inputs(joint: JointGraph) -> dict[Node, str]:
     """The inputs that the backward may not recompute from, each with the reason."""
     joint_graph, node_info = joint.graph, joint.node_info
     forward = (n for n in joint_graph.nodes if not node_info.is_required_bw(n))
@@ -66,7 +86,7 @@ def _unsavable_inputs(joint: JointGraph) -> dict[Node, str]:
         for descriptor in map(_whole, pytree.tree_leaves(descriptors))
         if hasattr(descriptor, "mutated_input")
     ]
-    from_inference = joint.module.meta.get(INFERENCE_INPUTS, ())
+    from_inference = _inference_inputs.get()
     reasons = dict.fromkeys(_updated_by_backward(joint), _UPDATED_BY_BACKWARD)
     for node in filter(is_tensor, node_info.inputs):
         if node in written or _whole(node.meta.get("desc")) in in_epilogue:
@@ -183,12 +203,9 @@ class UpdatedInputs(Constraint):
                     user.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
                     stack.append(user)
 
-    def restrict(self, joint: JointGraph, restrictions: Restrictions) -> None:
-        restrictions.copied_if_read.update(_unsavable_inputs(joint))
-
     def repair(self, joint: JointGraph, saved: SavedValues) -> None:
         # This costs a budget nothing, since it counts the input itself as saved.
-        if not (inputs := _unsavable_inputs(joint)):
+        if not (inputs := unsavable_inputs(joint)):
             return
         runs, reads = trace_backward(joint.node_info, saved.nodes())
         for base, aliases in reversed(_aliases(joint.graph, inputs).items()):

@@ -1,1 +1,1 @@
-"""The parts of ``knapsack_hirschberg``. Start reading at ``core``."""
+"""The parts that surround the method in ``knapsack_hirschberg``."""

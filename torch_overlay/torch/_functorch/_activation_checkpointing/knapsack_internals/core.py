@@ -224,9 +224,14 @@ def _solve_reduced(
 
 
 def solve(
-    weights: Sequence[int], values: Sequence[float], capacity: int, limits: Limits
+    weights: Sequence[int],
+    values: Sequence[float],
+    capacity: int,
+    memory_limit: int,
+    work_limit: float = math.inf,
 ) -> list[int]:
     """The ascending indices of an optimum. The caller has checked the arguments."""
+    limits = Limits(memory_limit, work_limit)
     if len(weights) < _LONG_LIST or max(sum(weights), sum(map(abs, values))) >= 2**53:
         return _solve_reduced(weights, values, capacity, limits)
     taken, in_doubt = sift(weights, values, min(capacity, 2**53))

@@ -12,19 +12,19 @@ if TYPE_CHECKING:
     from .simulator import Estimate
 
 
-class Moment(NamedTuple):
+class AtPeak(NamedTuple):
     in_forward: bool
     op: OpId | None  # None if the pass runs no op
     # The live buffers, largest first, each with what it is there for.
     roles: dict[BufferId, str]
 
 
-def at_peak(graph: MemoryGraph, estimate: Estimate) -> Moment:
+def at_peak(graph: MemoryGraph, estimate: Estimate) -> AtPeak:
     tops = [max(s.memory, default=0) for s in (estimate.forward, estimate.backward)]
     forward = tops[0] > tops[1]
     schedule = estimate.forward if forward else estimate.backward
     if not schedule.order:
-        return Moment(forward, None, {})
+        return AtPeak(forward, None, {})
     position = schedule.memory.index(max(tops))
     made = [
         buffer
@@ -57,4 +57,4 @@ def at_peak(graph: MemoryGraph, estimate: Estimate) -> Moment:
         and (graph.makers[buffer] != INPUT or buffer in graph.tangents)
     ]
     alive.sort(key=lambda buffer: (-graph.sizes[buffer], buffer))
-    return Moment(forward, schedule.order[position], {b: roles[b] for b in alive})
+    return AtPeak(forward, schedule.order[position], {b: roles[b] for b in alive})

@@ -10,9 +10,10 @@ from __future__ import annotations
 import itertools
 import operator
 from dataclasses import dataclass
-from typing import NamedTuple, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from .graph import INPUT, OpId, Phase
+from .plan import Footprint
 
 
 if TYPE_CHECKING:
@@ -32,18 +33,6 @@ class Schedule:
     order: list[OpId]
     memory: list[int]  # the bytes held while each of those ops runs
     last_use: dict[BufferId, Position]
-
-
-class Footprint(NamedTuple):
-    """The bytes that one call of a graph takes."""
-
-    forward: int  # at the forward's peak
-    held: int  # between the passes, for the backward's sake
-    backward: int  # at the backward's peak
-
-    def peak(self, other_calls: float = 0) -> int:
-        """The peak, while this many other calls of the graph await their backward."""
-        return max(self.forward, self.backward) + int(other_calls * self.held)
 
 
 @dataclass(eq=False)

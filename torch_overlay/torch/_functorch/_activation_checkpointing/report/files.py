@@ -6,7 +6,6 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,15 +16,6 @@ from torch._logging import trace_structured
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-
-
-@contextlib.contextmanager
-def logging_failure() -> Iterator[None]:
-    """A report must not stop a run that would otherwise train."""
-    try:
-        yield
-    except Exception:
-        log.warning("A memory report could not be made", exc_info=True)
 
 
 def write_report(setting: Any, kind: str, body: dict[str, Any]) -> None:

@@ -1,28 +1,23 @@
 """The report on one graph: the plan that will run, and the plans beside it."""
 
-from __future__ import annotations
-
 import logging
 import numbers
-from typing import Any, TYPE_CHECKING
+from os import PathLike
+from typing import Any
 
 import torch
 from torch._functorch import config
 
 from ..graphs.names import op_name
 from ..graphs.partitioner import size_of
-from ..refusal import input_shapes, returned_bytes_note
-from .files import logging_failure, write_report
+from ..graphs.planning_graph import PlanningGraph
+from ..peak.decision import decide_by_budget, Decision, Knapsack
+from ..peak.planner import PeakPlanner
+from ..peak.refusal import input_shapes, returned_bytes_note
+from ..peak.space import PlanSpace
+from ..warn import logging_failure
+from .files import write_report
 from .summary import limit_rows, PlanSummary
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from ..graphs.joint import JointGraph
-    from ..graphs.plan import Knapsack, Plan
-    from ..plan_space import PlanSpace
-    from ..settings import Settings
 
 
 log = logging.getLogger(__name__)
@@ -49,14 +44,14 @@ def knapsack_fields(knapsack: Knapsack) -> dict[str, Any]:
     }
 
 
-def _stock_plans(joint: JointGraph) -> dict[float, Plan]:
+def _stock_plans(joint: PlanningGraph) -> dict[float, Decision]:
     plans = {}
     with config.patch(
         activation_memory_budget_solver="dp", visualize_memory_budget_pareto=False
     ):
         for budget in _STOCK_BUDGETS:
             try:
-                plans[budget] = joint.plan_at(budget)
+                plans[budget] = decide_by_budget(joint, budget)
             except Exception:
                 log.warning("The report leaves out budget %s", budget, exc_info=True)
     return plans
@@ -76,17 +71,17 @@ def survey(space: PlanSpace) -> dict[str, Any]:
         "limits": limit_rows(space),
         "frontier": [PlanSummary(space, o).totals() for o in space.frontier()],
         "stock": [
-            {"budget": budget, **PlanSummary(space, space.option(p.saved)).totals()}
+            {"budget": budget, **PlanSummary(space, space.plan_of(p)).totals()}
             for budget, p in stock.items()
         ],
         "knapsack": posed and {**knapsack_fields(posed), "max_memory": None},
     }
 
 
-def describe(space: PlanSpace, plan: Plan) -> dict[str, Any]:
+def describe(space: PlanSpace, decision: Decision) -> dict[str, Any]:
     """The fields on a finished plan, whose nodes may be those of a copy."""
-    settings, model = space.joint.settings, space.model_of(plan)
-    summary = PlanSummary(space, space.option(model.joint.named(plan.saved), model))
+    summary = PlanSummary(space, space.plan_of(decision))
+    settings, model = space.joint.settings, summary.model
     totals = summary.totals()
     fields = {
         "settings": {
@@ -95,18 +90,20 @@ def describe(space: PlanSpace, plan: Plan) -> dict[str, Any]:
             "activation_memory_budget_runtime_estimator": _plain(settings.estimator),
             "activation_memory_peak_limit": _plain(config.activation_memory_peak_limit),
         },
-        "solver": {"ran": _plain(plan.solver), "reason": plan.reason},
-        "error": plan.error and str(plan.error),
-        "plan": {**totals, "peak_bytes": plan.peak or totals["peak_bytes"]},
-        "tensors": summary.tensors({n.name: why for n, why in plan.repairs.items()}),
-        "step_graph": plan.step_graph,
+        "solver": {"ran": _plain(decision.solver), "reason": decision.reason},
+        "error": decision.error and str(decision.error),
+        "plan": {**totals, "peak_bytes": decision.peak or totals["peak_bytes"]},
+        "tensors": summary.tensors(
+            {n.name: why for n, why in decision.repairs.items()}
+        ),
+        "step_graph": decision.step_graph,
         "sliced": model.joint.sliced,
         "at_peak": summary.at_peak(),
         "timeline": summary.timeline(),
         "note": returned_bytes_note(model, totals["peak_bytes"]),
     }
-    if plan.knapsack is not None:
-        fields["knapsack"] = knapsack_fields(plan.knapsack)
+    if decision.knapsack is not None:
+        fields["knapsack"] = knapsack_fields(decision.knapsack)
     return fields
 
 
@@ -116,21 +113,25 @@ class GraphReport:
     Neither fails a compile: what goes wrong in them is logged.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self) -> None:
+        folder = self._folder = config.activation_memory_report_dir
+        if not (folder is None or (folder and isinstance(folder, (str, PathLike)))):
+            raise RuntimeError(
+                f"activation_memory_report_dir must be a folder or None, got {folder!r}"
+            )
         self._fields: dict[str, Any] = {}
 
-    def survey(self, get_space: Callable[[], PlanSpace]) -> None:
-        if self._settings.report_dir is not None:
+    def survey(self, planner: PeakPlanner) -> None:
+        if self._folder is not None:
             with logging_failure():
-                self._space = get_space()
+                self._space = planner.space
                 self._fields = survey(self._space)
 
-    def write(self, plan: Plan) -> None:
+    def write(self, decision: Decision) -> None:
         if not self._fields:
             return
         with logging_failure():
-            fields = {**self._fields, **describe(self._space, plan)}
-            write_report(self._settings.report_dir, "training", fields)
-        if self._settings.exit_after_report and plan.error is None:
+            fields = {**self._fields, **describe(self._space, decision)}
+            write_report(self._folder, "training", fields)
+        if config.activation_memory_exit_after_report and decision.error is None:
             raise SystemExit(0)

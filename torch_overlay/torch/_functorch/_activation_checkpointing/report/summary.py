@@ -13,7 +13,8 @@ from ..peak_limit import format_peak_limit, parse_peak_limit
 if TYPE_CHECKING:
     from torch.fx import Node
 
-    from ..plan_space import Option, PlanSpace
+    from ..memory_model.plan import Plan
+    from ..peak.space import PlanSpace
 
 
 _LIMIT_ROWS = 5
@@ -27,20 +28,19 @@ def _label(node: Node) -> dict[str, Any]:
 class PlanSummary:
     """One plan of ``space``."""
 
-    def __init__(self, space: PlanSpace, option: Option) -> None:
-        self.space, self.option = space, option
-        self.model, self.graph = option.model, option.model.graph
-        self.estimate = space.search(option.model).estimate(option.saved)
+    def __init__(self, space: PlanSpace, plan: Plan) -> None:
+        self.space, self.plan = space, plan
+        self.model = space.models[plan.variant]
+        self.graph, self.estimate = self.model.graph, space.estimate(plan)
 
     def totals(self) -> dict[str, Any]:
         space, estimate = self.space, self.estimate
         return {
             "saved_bytes": self.graph.bytes_of(estimate.saved),
             "peak_bytes": estimate.peak,
-            "share_redone": space.flops_redone(self.option)
-            / max(space.forward_flops, 1),
+            "share_redone": self.plan.flops_redone / max(space.forward_flops, 1),
             "ops_redone": len(estimate.redone),
-            "slowdown": self.option.time / (space.default.time or 1) - 1,
+            "slowdown": self.plan.time / (space.default.time or 1) - 1,
         }
 
     def timeline(self) -> dict[str, list[int]]:
@@ -93,17 +93,17 @@ class PlanSummary:
 def limit_rows(space: PlanSpace) -> list[dict[str, Any]]:
     """A few limits that span the frontier, and what each would give."""
     frontier, lowest = space.frontier(), space.lowest()
-    low, high = (space.measure(o).peak() for o in (lowest, space.default))
+    low, high = (space.measure(o).peak for o in (lowest, space.default))
     # Beyond the first plan that redoes no more FLOPs, little is left to choose.
-    least = space.flops_redone(space.default)
-    enough = next(o for o in frontier if space.flops_redone(o) <= least)
-    span = max(min(enough.footprint.peak(), high) - low, 0)
+    least = space.default.flops_redone
+    enough = next(o for o in frontier if o.flops_redone <= least)
+    span = max(min(enough.peak, high) - low, 0)
     peaks = [low + span * i // (_LIMIT_ROWS - 1) for i in range(_LIMIT_ROWS)]
     rows = {}
     for text in dict.fromkeys(format_peak_limit(max(p, 1)) for p in (*peaks, high)):
         limit = parse_peak_limit(text) or 0
-        option = space.default if limit >= high else space.best_under(limit) or lowest
-        if option not in rows:
-            totals = PlanSummary(space, option).totals()
-            rows[option] = {"limit": text, "limit_bytes": limit, **totals}
+        plan = space.default if limit >= high else space.best_under(limit) or lowest
+        if plan not in rows:
+            totals = PlanSummary(space, plan).totals()
+            rows[plan] = {"limit": text, "limit_bytes": limit, **totals}
     return list(rows.values())

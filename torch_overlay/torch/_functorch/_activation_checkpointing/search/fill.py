@@ -13,7 +13,7 @@ import math
 import operator
 from typing import NamedTuple, TYPE_CHECKING
 
-from ..knapsack_hirschberg import solve_knapsack
+from ..knapsack_internals.solver import solve_knapsack
 from ..memory_model.graph import OpId, Phase
 
 

@@ -26,6 +26,7 @@ import functools
 from typing import NamedTuple, TYPE_CHECKING
 
 from ..memory_model.graph import Phase
+from ..memory_model.plan import Plan
 from ..memory_model.simulator import Simulator
 from .cuts import CutPoints
 from .fill import accept_candidates, CandidateFinder
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from ..memory_model.graph import Buffers, MemoryGraph
-    from ..memory_model.simulator import Estimate, Footprint
+    from ..memory_model.simulator import Estimate
 
 
 # The cut points' own estimate is rough, so cuts are made for these multiples of the
@@ -60,13 +61,6 @@ _LOCAL_SEARCH_WORK = 300_000
 _EVICTION_WORK = 128_000
 
 
-class ScoredPlan(NamedTuple):
-    peak: int
-    cost: float
-    saved: Buffers
-    footprint: Footprint
-
-
 class _Gap(NamedTuple):
     """Two plans, and the peak above which a better one between them is looked for."""
 
@@ -87,11 +81,12 @@ class PeakSearch:
         """``effort`` multiplies the local search's allowance of work."""
         self.graph, self._effort = graph, effort
         self._lean_plan = lean_plan
+        self._time = sum(op.cost for op in graph.ops)  # with nothing redone
         self.estimate = Simulator(graph, other_calls)
         self._candidates = CandidateFinder(graph)
         self.default = self.score(default_plan)
         # Peaks ascending and costs descending; all peaks are below the default's.
-        self._frontier: list[ScoredPlan] = []
+        self._frontier: list[Plan] = []
         self._searched = False
         self._is_large = len(graph.ops) >= _LARGE_GRAPH and bool(
             graph.ops_in(Phase.FORWARD)
@@ -102,26 +97,28 @@ class PeakSearch:
             lambda gap: self._halve(gap, self._whole_range.above)
         )
 
-    @staticmethod
-    def _as_plan(estimate: Estimate) -> ScoredPlan:
-        return ScoredPlan(
-            estimate.peak, estimate.cost, estimate.saved, estimate.footprint
-        )
+    def _as_plan(self, estimate: Estimate) -> Plan:
+        flops = sum(self.graph.ops[index].flops for index in estimate.redone)
+        time = self._time + estimate.cost
+        return Plan(estimate.saved, estimate.footprint, time, flops)
 
-    def score(self, saved: Buffers) -> ScoredPlan:
+    def score(self, saved: Buffers) -> Plan:
         return self._as_plan(self.estimate(saved))
 
+    def peak(self, plan: Plan) -> int:
+        """The peak that this search minimizes, which counts the other calls too."""
+        return plan.footprint.peak(self.estimate.other_calls)
+
     def _consider(self, estimate: Estimate) -> None:
-        frontier, plan = self._frontier, self._as_plan(estimate)
-        end = bisect.bisect_right(frontier, plan.peak, key=lambda p: p.peak)
-        if plan.peak >= self.default.peak or (
-            end and frontier[end - 1].cost <= plan.cost
-        ):
+        """Add a plan to the frontier, unless one there is as low and as fast."""
+        frontier, peak, time = self._frontier, estimate.peak, self._time + estimate.cost
+        start = bisect.bisect_left(frontier, peak, key=self.peak)
+        end = bisect.bisect_right(frontier, peak, key=self.peak)
+        if peak >= self.peak(self.default) or (end and frontier[end - 1].time <= time):
             return
-        start = end - 1 if end and frontier[end - 1].peak == plan.peak else end
-        while end < len(frontier) and frontier[end].cost >= plan.cost:
+        while end < len(frontier) and frontier[end].time >= time:
             end += 1
-        frontier[start:end] = [plan]
+        frontier[start:end] = [self._as_plan(estimate)]
 
     def _fill(self, estimate: Estimate, limit: int) -> Estimate:
         """Use the room under ``limit``. Each round sees the room that the last made."""
@@ -189,7 +186,7 @@ class PeakSearch:
         for estimate in (*bases, lean, no_flops):
             self._consider(estimate)
         targets = min(max(_SWEEP_WORK // len(self.graph.ops), 4), 16)
-        span = max(self.default.peak - 1 - base.peak, 0)
+        span = max(self.peak(self.default) - 1 - base.peak, 0)
         limits = {
             base.peak + int(span * (i / targets) ** _SWEEP_SKEW)
             for i in range(targets + 1)
@@ -210,7 +207,7 @@ class PeakSearch:
             self._consider(evicted)
             evicted = self._evict(evicted, evicted.peak - decrement)
 
-    def _changes(self, plan: ScoredPlan) -> Iterator[Buffers]:
+    def _changes(self, plan: Plan) -> Iterator[Buffers]:
         """Drop one op's results, add another's, or move a saved result one op on."""
         graph = self.graph
         redone = self.estimate(plan.saved).redone
@@ -231,7 +228,7 @@ class PeakSearch:
         if allowance < len(self.default.saved):
             return  # too few to go once round a plan
         tried: set[Buffers] = set()
-        explored: set[ScoredPlan] = set()
+        explored: set[Plan] = set()
         while plan := next(
             (p for p in (*self._frontier, self.default) if p not in explored), None
         ):
@@ -263,17 +260,17 @@ class PeakSearch:
         lowest = self._fill(base, base.peak) if base.peak < default.peak else default
         return _Gap(lowest, default, lowest.peak)
 
-    def sparest(self) -> ScoredPlan:
+    def sparest(self) -> Plan:
         """Cut points alone: a low peak, with none of the room under it filled."""
         return self._as_plan(self._low_base)
 
-    def low(self) -> ScoredPlan:
+    def low(self) -> Plan:
         """The lowest plan that is quick to find. A large graph may have a lower one."""
         if self._is_large:
             return self._as_plan(self._whole_range.below)
         return self.frontier()[0]
 
-    def frontier(self) -> list[ScoredPlan]:
+    def frontier(self) -> list[Plan]:
         """From the lowest peak that was found up to the default plan."""
         if not self._searched and self.graph.ops_in(Phase.FORWARD):
             self._searched = True
@@ -282,20 +279,20 @@ class PeakSearch:
             self._evict_from_matmuls()
         return [*self._frontier, self.default]
 
-    def best_under(self, limit: int) -> ScoredPlan | None:
+    def best_under(self, limit: int) -> Plan | None:
         """The cheapest plan found whose peak is at most ``limit``."""
-        if limit >= self.default.peak:
+        if limit >= self.peak(self.default):
             return self.default
         # The probes depend on the limit only through the side taken, which keeps the
         # peak monotone in the limit.
-        if self._is_large and limit >= self.low().peak:
+        if self._is_large and limit >= self.peak(self.low()):
             gap = self._whole_range
             while gap.above.peak - gap.floor > max(_NARROW_GAP * gap.floor, 1):
                 lower, upper = self._halve_wide(gap)
                 gap = upper if upper.below.peak <= limit else lower
             return self._as_plan(gap.below)
         frontier = self.frontier()
-        place = bisect.bisect_right(frontier, limit, key=lambda plan: plan.peak)
+        place = bisect.bisect_right(frontier, limit, key=self.peak)
         if place == 0:
             return None
         below, above = (self.estimate(p.saved) for p in frontier[place - 1 : place + 1])

@@ -1,7 +1,17 @@
 """``step_memory_limit``: one limit for all that a training step holds on its device.
 
-A graph is planned before the next one is seen, and before anyone knows how often it is
-called. So each graph first compiles *lean*: with a low peak, and holding little between
-its passes. ``timeline`` records a step of those, ``sharing`` divides the room that is
-left among the graphs, and ``controller`` has Dynamo compile again those that gain.
+A graph is compiled before the next one is seen, and before anyone knows how often it is
+called. So each graph first gets a lean plan. ``recorder`` measures a step of those,
+``planning`` divides the room that is left, and ``controller`` has Dynamo recompile the
+graphs that gain. These terms are used throughout:
+
+call      One forward of a compiled graph, with its backward. It is *waiting* between
+          the two, and then *holds* its saved tensors.
+moment    A stretch of a step, named by the calls that are waiting and the pass that is
+          running. The limit has to hold at every moment.
+level     The bytes of all tensors on the device, now.
+resident  The level at the start of a step: parameters, optimizer state and the like.
+load      A number proportional to a graph's activations at some input sizes.
+share     The plan that a graph gets once the step's room is divided.
+target    The limit less its reserve. Plans are made for the target.
 """

@@ -1,14 +1,9 @@
 """Tell where one training step ends and the next begins."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 
-
-if TYPE_CHECKING:
-    from .timeline import Call, Event
+from .graphs import Call
+from .recorder import Event
 
 
 def in_backward() -> bool:
@@ -22,25 +17,25 @@ class StepBoundary:
     """
 
     def __init__(self) -> None:
-        self.at_start = True
-        # Whether a backward has run in this step, so that gradients are held.
-        self.has_gradients = False
+        # The kinds of event that this step has had so far.
+        self.events: set[Event] = set()
         self._waiting: dict[Call, None] = {}
         self._optimizers: set[int] = set()
         # Whether some call is always waiting, as under retain_graph.
         self._is_never_idle = False
 
+    @property
+    def at_start(self) -> bool:
+        return "forward" not in self.events
+
     def holding(self) -> list[Call]:
         return [call for call in self._waiting if call.holds]
 
     def note(self, event: Event, call: Call | None) -> None:
+        self.events.add(event)
         if call is None:
             return
-        if event == "forward":
-            self.at_start = False
-        elif event == "backward":
-            self.has_gradients = True
-        elif event == "returned" and call.has_backward and not in_backward():
+        if event == "returned" and call.has_backward and not in_backward():
             self._waiting[call] = None
             call.compile.graph.waiting += call.holds
         elif event in ("done", "dropped") and call in self._waiting:
@@ -59,5 +54,5 @@ class StepBoundary:
         return bool(self._optimizers) and not self._waiting and not in_backward()
 
     def reset(self) -> None:
-        self.at_start, self.has_gradients = True, False
+        self.events.clear()
         self._optimizers.clear()

@@ -1,16 +1,38 @@
 """What the step limit tells its user of a plan, or of why there is none."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from ..peak_limit import format_peak_limit
+from .census import Census
+from .planning import Evidence, StepPlan
 
 
-if TYPE_CHECKING:
-    from .census import Census
-    from .planning import StepPlans
-    from .sharing import Sharing
+class Breakdown(NamedTuple):
+    """The bytes at the step's fullest moment."""
+
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    other_tensors: int
+    activations: int
+
+    def __str__(self) -> str:
+        rows = zip(self._fields, map(format_peak_limit, self))
+        return "\n".join(
+            f"  {name.replace('_', ' '):<16}{size:>10}" for name, size in rows
+        )
+
+
+def break_down(evidence: Evidence, plan: StepPlan, census: Census) -> Breakdown:
+    moment = plan.sharing().fullest()
+    outside, _, gradients = plan.moments[moment]
+    activations = plan.peak() - outside
+    other = outside - census.parameters - census.optimizer_state - gradients
+    if moment.running is not None and moment.in_backward:
+        fresh = min(evidence.frontiers[moment.running].gradients_at_peak, activations)
+        gradients, activations = gradients + fresh, activations - fresh
+    sizes = census.parameters, gradients, census.optimizer_state
+    return Breakdown(*sizes, max(other, 0), activations)
 
 
 def describe_residents(census: Census) -> str:
@@ -26,22 +48,22 @@ def describe_residents(census: Census) -> str:
     )
 
 
-def describe_plan(plans: StepPlans, sharing: Sharing, limit: int) -> str:
+def describe_plan(evidence: Evidence, plan: StepPlan, limit: int) -> str:
     text = (
-        f"step_memory_limit: planned a peak of {format_peak_limit(sharing.peak())} for "
+        f"step_memory_limit: planned a peak of {format_peak_limit(plan.peak())} for "
         f"the limit of {format_peak_limit(limit)}, redoing "
-        f"{plans.share_redone(sharing):.0%} of the forward's FLOPs"
+        f"{plan.share_redone(evidence.frontiers):.0%} of the forward's FLOPs"
     )
-    if plans.moved():
-        moved = format_peak_limit(plans.moved())
+    if plan.moved():
+        moved = format_peak_limit(plan.moved())
         text += f", and moving {moved} of eager code's saved tensors off the device"
     return f"{text}."
 
 
 def describe_lowest(
-    plans: StepPlans, lowest: Sharing, census: Census, reserve: float
+    evidence: Evidence, lowest: StepPlan, census: Census, reserve: float
 ) -> str:
-    breakdown = plans.breakdown(lowest, census)
+    breakdown = break_down(evidence, lowest, census)
     text = (
         f"\nWith the least activations, its fullest moment holds:\n{breakdown}\n"
         f"step_memory_reserve keeps another {reserve:.0%} free."
@@ -51,9 +73,9 @@ def describe_lowest(
             "\nOther tensors include what eager code holds for its backward. "
             "Compile more of the model, or checkpoint the parts that stay eager."
         )
-    if len(lowest.chosen) > 1:
+    if len(lowest.shares) > 1:
         text += (
-            f"\nThe step runs as {len(lowest.chosen)} graphs, and what passes between "
+            f"\nThe step runs as {len(lowest.shares)} graphs, and what passes between "
             "them is kept whole. TORCH_LOGS=graph_breaks says why."
         )
     return text

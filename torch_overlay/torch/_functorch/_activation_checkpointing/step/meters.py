@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable
+from types import ModuleType
+from typing import NamedTuple, Protocol
 
 import torch
 from torch._C._profiler import ActiveProfilerType
 
-from ..backends.cpu_events import start_recording, stop_recording
+from ..kernels.cpu_events import start_recording, stop_recording
 from .census import take_census
 
 
@@ -21,7 +23,9 @@ class Reading(NamedTuple):
 
 
 class Meter(Protocol):
-    def level(self, tensors: Any = ()) -> int:
+    is_recording: bool
+
+    def level(self, tensors: Iterable[object] = ()) -> int:
         """The bytes held now. ``tensors`` are some whose autograd graph is alive."""
 
     def grown_past(self, size: int) -> int | None:
@@ -30,7 +34,7 @@ class Meter(Protocol):
     def new_peak(self) -> int:
         """A peak reached since the last call, if the device keeps one; or 0."""
 
-    def start(self, tensors: Any) -> bool:
+    def start(self, tensors: Iterable[object]) -> bool:
         """Begin to record. False if that cannot be done now."""
 
     def mark(self, index: int) -> None: ...
@@ -42,12 +46,12 @@ class Meter(Protocol):
 class AcceleratorMeter:
     """Reads the allocator's statistics, and resets their peak only while it records."""
 
-    def __init__(self, backend: Any, index: int | None = None) -> None:
+    def __init__(self, backend: ModuleType, index: int | None = None) -> None:
         self._backend, self._index = backend, index
         self._readings: dict[int, Reading] = {}
-        self._known_peak = 0
+        self._known_peak, self.is_recording = 0, False
 
-    def level(self, tensors: Any = ()) -> int:
+    def level(self, tensors: Iterable[object] = ()) -> int:
         return self._backend.memory_allocated(self._index)
 
     def grown_past(self, size: int) -> int | None:
@@ -60,19 +64,20 @@ class AcceleratorMeter:
         )
         return self._known_peak if self._known_peak != before else 0
 
-    def start(self, tensors: Any) -> bool:
-        self._readings = {}
+    def start(self, tensors: Iterable[object]) -> bool:
+        self._readings, self.is_recording = {}, True
         self._backend.reset_peak_memory_stats(self._index)
         return True
 
     def mark(self, index: int) -> None:
-        self._readings[index] = Reading(
-            self.level(), self._backend.max_memory_allocated(self._index)
-        )
-        self._backend.reset_peak_memory_stats(self._index)
+        if self.is_recording:
+            peak = self._backend.max_memory_allocated(self._index)
+            self._readings[index] = Reading(self.level(), peak)
+            self._backend.reset_peak_memory_stats(self._index)
 
-    def stop(self) -> dict[int, Reading]:
-        return self._readings
+    def stop(self) -> dict[int, Reading] | None:
+        was_recording, self.is_recording = self.is_recording, False
+        return self._readings if was_recording else None
 
 
 class _HeapInfo(ctypes.Structure):
@@ -102,9 +107,9 @@ class CpuMeter:
 
     def __init__(self) -> None:
         self._level = self._other_heap = self._steps = 0
-        self._on_profiler_start: Any = None
+        self.is_recording = False
 
-    def level(self, tensors: Any = ()) -> int:
+    def level(self, tensors: Iterable[object] = ()) -> int:
         level = take_census("cpu", tensors).total
         self._other_heap = (_heap_bytes() or 0) - level
         return level
@@ -120,27 +125,26 @@ class CpuMeter:
     def new_peak(self) -> int:
         return 0
 
-    def start(self, tensors: Any) -> bool:
+    def start(self, tensors: Iterable[object]) -> bool:
         if torch._C._autograd._profiler_type() != ActiveProfilerType.NONE:
             return False
         self._level = self.level(tensors)
         start_recording()
         # A thread has one profiler, so this one has to make way for the user's.
-        profiler: Any = torch.autograd.profiler
-        original = self._on_profiler_start = profiler._run_on_profiler_start
-        profiler._run_on_profiler_start = lambda: (self.stop(), original())
+        torch.autograd.profiler._start_hooks.append(self.stop)
+        self.is_recording = True
         return True
 
     def mark(self, index: int) -> None:
-        if self._on_profiler_start is not None:
+        if self.is_recording:
             with torch.autograd.profiler.record_function(f"{_MARK}{index}"):
                 pass
 
     def stop(self) -> dict[int, Reading] | None:
-        if self._on_profiler_start is None:
+        if not self.is_recording:
             return None
-        torch.autograd.profiler._run_on_profiler_start = self._on_profiler_start
-        self._on_profiler_start = None
+        torch.autograd.profiler._start_hooks.remove(self.stop)
+        self.is_recording = False
         readings = {}
         level = peak = self._level
         for event in stop_recording():

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..call_checks import is_compiled_node, warn_once
+from ..graphs.autograd_nodes import is_compiled_node
+from ..warn import warn_once
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
 
 
 # Without this attribute, a tensor cannot be looked at without waking its checkpoint.
@@ -76,7 +77,7 @@ class _Block:
         self.views: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self.is_movable = False
         # Once it is moved, the function that copies it into another storage.
-        self.fetch: Any = None
+        self.fetch: Callable[[torch.UntypedStorage], object] | None = None
 
     def check_users(self) -> None:
         """Once only saved tensors use it, nothing can read or write it unseen."""
@@ -131,7 +132,7 @@ def _saved_in(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
 
     A user's Function is left out: it may rely on getting back the very same object.
     """
-    kind: Any = type(node)
+    kind: type = type(node)
     is_custom = issubclass(kind, torch.autograd.function.BackwardCFunction)
     names = (
         ["_raw_saved_tensors"] * is_compiled_node(node)
@@ -151,13 +152,13 @@ def _saved_in(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
 
 class Offloader:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         # The most bytes that stay on the device, of those that could be moved.
         self.allowance: float = math.inf
         # By storage, the oldest first.
         self._blocks: weakref.WeakValueDictionary[int, _Block]
         self._blocks = weakref.WeakValueDictionary()
-        self._file: Any = lambda: None
+        self._file: Callable[[], _File | None] = lambda: None
 
     def count(self) -> EagerBytes:
         blocks = [block for block in self._blocks.values() if block.is_movable]
@@ -170,7 +171,7 @@ class Offloader:
             and tensor.layout == torch.strided
             and not (tensor.is_nested or tensor.is_quantized)
             and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
-            and tensor.device == self._device
+            and tensor.device == self.device
             and torch._C._has_storage(tensor)
             and not isinstance(tensor._base, torch.nn.Parameter)
             and tensor.untyped_storage().nbytes() >= _SMALLEST
@@ -193,7 +194,7 @@ class Offloader:
                 )
 
     def _move(self, block: _Block, away: int) -> None:
-        if self._device.type == "cpu":
+        if self.device.type == "cpu":
             # One block that is never read must not keep a file growing for good.
             if (file := self._file()) is None or file.size > 2 * away:
                 file = _File()
@@ -201,7 +202,7 @@ class Offloader:
             block.fetch = functools.partial(file.read, file.write(block.storage))
         else:
             # Another stream may still be writing it.
-            torch.get_device_module(self._device).synchronize(self._device)
+            torch.get_device_module(self.device).synchronize(self.device)
             copy = block.storage.cpu()
             block.fetch = lambda storage: storage.copy_(copy)
         block.storage.resize_(0)

@@ -1,1 +1,0 @@
-"""From an FX graph to its memory model: temporaries, fusion and costs."""

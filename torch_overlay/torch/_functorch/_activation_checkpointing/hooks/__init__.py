@@ -1,0 +1,1 @@
+"""The code that runs around a compile and around each compiled call."""

@@ -1,0 +1,90 @@
+"""Follow a call of a compiled graph from its forward to the end of its backward."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+
+from ..graphs.autograd_nodes import is_compiled_node
+from ..warn import warn_once
+
+
+# A compiled graph as AOTAutograd calls it. It empties the list, to free its inputs.
+BoxedFunction = Callable[[list[Any]], Sequence[Any]]
+# A backward starts, and is "done" or "retained" for another. At last autograd's node is
+# "dropped", whether or not any backward ran.
+BackwardEvent = Literal["backward", "done", "retained", "dropped"]
+
+
+def check_saved_tensor_hooks(warn: bool = True) -> bool:
+    """Warn of hooks that the plan does not count. True inside a checkpoint."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if not hooks or isinstance(hooks[0], torch.fx.GraphModule):  # those are compiled in
+        return False
+    if getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
+        return True
+    if warn:
+        warn_once(
+            "Saved-tensor hooks are active, and the memory plan does not count what "
+            "they allocate. A compiled backward unpacks all of its saved tensors at "
+            "once, so the limit can be passed. Remove the hooks, or leave room."
+        )
+    return False
+
+
+def warn_of_retained_graph() -> None:
+    warn_once(
+        "A backward with retain_graph=True frees nothing that was saved, and the "
+        "memory plan did not foresee that, so the limit can be passed. Leave room."
+    )
+
+
+def _expose_double_backward(tangents: Any) -> Any:
+    """Before torch 2.13, it is refused only if the backward reads a tensor with a grad.
+
+    A plan may save none, and the second derivative would then be dropped in silence.
+    """
+    if not torch.is_grad_enabled():
+        return None
+    return tuple(
+        t if t is None or t.requires_grad else t.detach().requires_grad_()
+        for t in tangents
+    )
+
+
+def follow_backward(
+    results: Sequence[Any],
+    first_node: int,
+    on_event: Callable[[BackwardEvent, Any], None],
+) -> bool:
+    """Report what becomes of a compiled call's backward. False if it has none.
+
+    ``first_node`` is autograd's sequence number from before the call. ``on_event`` gets
+    the tangents with "backward", and no tensors with the other events.
+    """
+    # A result may be a view or a wrapper of what the compiled function returned.
+    stack = [getattr(result, "grad_fn", None) for result in results]
+    while stack:
+        node = stack.pop()
+        if node is None or not first_node <= node._sequence_nr() < 2**62:
+            continue
+        if not is_compiled_node(node):
+            stack += [following for following, _ in node.next_functions]
+            continue
+
+        def after(*_: Any) -> None:
+            retained = torch._C._autograd._get_current_graph_task_keep_graph()
+            on_event("retained" if retained else "done", ())
+
+        node.register_prehook(lambda tangents: on_event("backward", tangents))
+        node.register_prehook(_expose_double_backward)
+        node.register_hook(after)
+        weakref.finalize(node, on_event, "dropped", ()).atexit = False
+        return True
+    return False
+
+
+def is_being_traced() -> bool:
+    """Under DDP, a compiled function is also called on fake tensors."""
+    return torch._guards.TracingContext.try_get() is not None

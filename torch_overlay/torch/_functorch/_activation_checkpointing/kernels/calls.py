@@ -1,0 +1,91 @@
+"""A kernel's call, with shapes in place of tensors. A graph has few distinct ones."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import torch
+from torch.fx import Node
+
+from ..graphs.sizes import TensorSpec
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..graphs.sizes import Sizes
+
+
+_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+_PLAIN = (int, float, complex, str, type(None), torch.device, *_ENUMS)
+# In place of an argument that cannot be made up, such as a generator or a subgraph.
+UNKNOWN = object()
+
+
+def _map(fn: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, (tuple, list)) and not isinstance(value, TensorSpec):
+        return tuple(_map(fn, item) for item in value)
+    if isinstance(value, dict):
+        return tuple((key, _map(fn, item)) for key, item in value.items())
+    return fn(value)
+
+
+class KernelCall(NamedTuple):
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    results: Any
+
+    @classmethod
+    def of(
+        cls, sizes: Sizes, target: Any, args: Any, kwargs: Any, results: Any
+    ) -> KernelCall:
+        def describe(value: Any) -> Any:
+            if isinstance(value, Node):
+                if isinstance(tensor := value.meta.get("val"), torch.Tensor):
+                    return sizes.spec_of_value(tensor)
+                return _map(describe, value.meta.get("val", UNKNOWN))
+            if isinstance(value, torch.Tensor):
+                return sizes.spec(value)
+            if isinstance(value, torch.SymInt):
+                return sizes.of(value)
+            if isinstance(value, torch.SymFloat):
+                return 0.5  # no size depends on it
+            return value if isinstance(value, _PLAIN) else UNKNOWN
+
+        return cls(target, *(_map(describe, part) for part in (args, kwargs, results)))
+
+    @classmethod
+    def of_node(cls, sizes: Sizes, node: Node) -> KernelCall:
+        return cls.of(sizes, node.target, node.args, node.kwargs, node)
+
+    def map(self, fn: Callable[[Any], Any]) -> KernelCall:
+        """The call with ``fn`` applied to each argument and each result."""
+        kwargs = tuple((name, _map(fn, value)) for name, value in self.kwargs)
+        return KernelCall(
+            self.target, _map(fn, self.args), kwargs, _map(fn, self.results)
+        )
+
+    def arguments(self) -> list[Any]:
+        found: list[Any] = []
+        _map(found.append, (self.args, [value for _, value in self.kwargs]))
+        return found
+
+    def operands(self) -> list[TensorSpec]:
+        return [value for value in self.arguments() if isinstance(value, TensorSpec)]
+
+    def outputs(self) -> list[TensorSpec]:
+        found: list[Any] = []
+        _map(found.append, self.results)
+        return [value for value in found if isinstance(value, TensorSpec)]
+
+    def traffic(self) -> int:
+        """The bytes read and written, if each is touched once."""
+        return sum(spec.distinct_bytes for spec in self.operands() + self.outputs())
+
+    def device(self) -> torch.device:
+        devices = [spec.device for spec in self.outputs() + self.operands()]
+        return next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+
+    def is_builtin(self) -> bool:
+        return getattr(self.target, "namespace", None) in ("aten", "prims")

@@ -1,0 +1,128 @@
+"""The time that an op takes, by a model with no clock in it, so that plans repeat."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from ..graphs.nodes import subgraphs
+from ..graphs.sizes import Sizes, TensorSpec
+from .calls import KernelCall
+
+
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+
+class _Rates(NamedTuple):
+    flops: float  # a second, in matmuls of 32 bits
+    half_flops: float  # the same in 16 bits
+    traffic: float  # bytes a second
+    launch: float  # seconds a kernel
+    # Elements a second, of what is slow even when it is fused and moves no bytes.
+    transcendental: float
+    gathered: float
+    random: float
+    # Inductor's C++ takes as long to store a dropout mask as to draw it again.
+    fused_random: float
+
+
+# Only the ratios within a row decide a plan. The first is one core of a server, and the
+# second is what an H100 sustains: about 60% of its data sheet's rates.
+_CPU = _Rates(70e9, 70e9, 16e9, 4e-6, 1e9, 0.5e9, 0.08e9, math.inf)
+_ACCELERATOR = _Rates(40e12, 600e12, 2e12, 4e-6, 2e12, 1e12, 0.4e12, 0.4e12)
+# A loop that is fused into its user moves no bytes of its own, but still computes. That
+# is priced at this share of writing its result.
+_FUSED_SHARE = 0.1
+_TRANSCENDENTAL = re.compile(
+    r"\.(exp|expm1|log|log1p|sin|cos|erf|tanh|sigmoid)\.|softmax|softplus|[gs][ei]lu|mish"
+)
+_GATHERING = re.compile(r"\.(_unsafe_index|gather)\.|upsample|max_pool|grid_sampler")
+# An op of unknown insides is priced as a matmul with at least this inner dimension.
+_OPAQUE_WIDTH = 1024
+
+
+def _attention_flops(operands: list[TensorSpec], heads_first: bool) -> int | None:
+    if len(operands) < 3 or any(len(spec.shape) < 3 for spec in operands[:3]):
+        return None
+    query, key, value = (spec.shape for spec in operands[:3])
+    keys = key[-2] if heads_first else max(key[-3:-1])
+    return 2 * math.prod(query[:-1]) * keys * (query[-1] + value[-1])
+
+
+def _flops_by_kind(call: KernelCall) -> int:
+    """For an op that has no formula, or whose formula refuses these arguments."""
+    name, operands, outputs = str(call.target), call.operands(), call.outputs()
+    matrices = [spec.shape for spec in operands if len(spec.shape) > 1]
+    if not outputs or not operands:
+        return 0
+    if re.search("attention|attn", name):
+        backward = "backward" in name  # its first operand is the gradient
+        flops = _attention_flops(operands[backward:], "scaled_dot_product" in name)
+        if flops is not None:
+            return flops * 5 // 2 if backward else flops
+    if not call.is_builtin():
+        largest = max(operands + outputs, key=lambda spec: spec.nbytes).shape
+        return 2 * math.prod(largest) * max((*largest[-1:], _OPAQUE_WIDTH))
+    if re.search(r"(\b|_)b?mm(\b|_)", name) and len(matrices) > 1:
+        # In a grouped matmul, either an operand or the result spans all the groups.
+        a, b, result = *matrices[:2], outputs[0].shape
+        return 2 * min(math.prod(a) * b[-1], math.prod(result) * a[-1])
+    if "rnn" in name and matrices:
+        weights = sum(math.prod(shape) for shape in matrices[1:] if len(shape) == 2)
+        return 2 * math.prod(matrices[0][:-1]) * weights
+    return 0
+
+
+@functools.lru_cache(maxsize=4096)
+def call_flops(call: KernelCall) -> int:
+    """The FLOPs in matmul-like work. An opaque op is never taken for cheap."""
+    if formula := flop_registry.get(getattr(call.target, "overloadpacket", None)):
+        shapes = call.map(lambda v: torch.Size(v.shape) if type(v) is TensorSpec else v)
+        with contextlib.suppress(Exception):
+            kwargs: Any = dict(shapes.kwargs)
+            return int(formula(*shapes.args, **kwargs, out_val=shapes.results))
+    return _flops_by_kind(call)
+
+
+def op_flops(node: Node, sizes: Sizes | None = None) -> int:
+    if node.op != "call_function":
+        return 0
+    sizes = sizes or Sizes(node.graph)
+    if bodies := subgraphs(node):
+        return sum(op_flops(inner, sizes) for body in bodies for inner in body.nodes)
+    if not isinstance(node.target, torch._ops.OperatorBase):
+        return 0
+    return call_flops(KernelCall.of_node(sizes, node))
+
+
+def _element_seconds(call: KernelCall, rates: _Rates, fused: bool) -> float:
+    name = str(call.target)
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ())
+    if is_seeded or "inductor_rand" in name:
+        rate = rates.fused_random if fused else rates.random
+    elif _TRANSCENDENTAL.search(name):
+        rate = rates.transcendental
+    elif _GATHERING.search(name):
+        rate = rates.gathered
+    else:
+        return 0
+    return max((math.prod(spec.shape) for spec in call.outputs()), default=0) / rate
+
+
+def call_seconds(call: KernelCall, flops: int, fused: bool) -> float:
+    rates = _CPU if call.device().type == "cpu" else _ACCELERATOR
+    is_half = any(spec.dtype.itemsize <= 2 for spec in call.operands()[:1])
+    # Attention is tagged as random, but its FLOPs are what it costs.
+    arithmetic = flops / (rates.half_flops if is_half else rates.flops)
+    arithmetic = arithmetic or _element_seconds(call, rates, fused)
+    if fused:
+        written = sum(spec.nbytes for spec in call.outputs())
+        return arithmetic + _FUSED_SHARE * written / rates.traffic
+    return rates.launch + arithmetic + call.traffic() / rates.traffic

@@ -1,0 +1,144 @@
+"""Run one kernel on the real device, to see what no table could know about it.
+
+The operands are made up: integers are 0, which is a valid index, and floats are 0.5,
+which is a valid probability. The kernel runs in a thread of its own, where none of the
+compiler's modes, and no profiler of the user's, is active.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ..graphs.nodes import is_collective
+from ..graphs.sizes import TensorSpec
+from .calls import UNKNOWN
+from .cpu_events import start_recording, stop_recording
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from .calls import KernelCall
+
+
+log = logging.getLogger(__name__)
+
+# On made-up data, these would give other shapes or fail a check on the device.
+_DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_TIMED_RUNS = 5
+
+
+class Usage(NamedTuple):
+    # The most bytes that it holds at once, beyond its operands and its results.
+    workspace: int
+    # How much more storage its results keep than their shapes call for.
+    surplus: int = 0
+
+
+def _has_other_ranks() -> bool:
+    dist = torch.distributed
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def can_probe(call: KernelCall) -> bool:
+    target, device = call.target, call.device()
+    if not isinstance(target, torch._ops.OpOverload) or not call.outputs():
+        return False
+    if is_collective(target) or not _DATA_TAGS.isdisjoint(target.tags):
+        return False
+    if any(value is UNKNOWN for value in call.arguments()):
+        return False
+    if any(len(spec.stride) != len(spec.shape) for spec in call.operands()):
+        return False  # sparse
+    if not call.is_builtin() and _has_other_ranks():
+        return False  # it may talk to them, and they are not here to answer
+    backend = getattr(torch, device.type, None)
+    return backend is not None and backend.is_available()
+
+
+def _made_up(value: Any) -> Any:
+    if not isinstance(value, TensorSpec):
+        return value
+    tensor = value.empty()
+    storage = tensor.new_empty(0).set_(tensor.untyped_storage())
+    storage.fill_(0.5 if value.dtype.is_floating_point else 0)
+    return tensor
+
+
+def _isolated(call: KernelCall, measure: Callable[[Callable[[], Any]], Any]) -> Any:
+    """``measure`` of a function that makes the call; None if the call fails."""
+    device = call.device()
+
+    def run() -> Any:
+        if device.type != "cpu":  # a new thread starts on the first one
+            torch.get_device_module(device).set_device(device)
+        made_up = call._replace(results=()).map(_made_up)
+        devices = [] if device.type == "cpu" else [device]
+        kind = device.type if devices else "cuda"
+        with torch.no_grad(), torch.random.fork_rng(devices, device_type=kind):
+            return measure(lambda: call.target(*made_up.args, **dict(made_up.kwargs)))
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(run).result()
+        except Exception as error:
+            log.debug("Cannot probe %s: %s", call.target, error)
+            return None
+
+
+def _cpu_memory(kernel: Callable[[], Any]) -> tuple[int, int, Any]:
+    start_recording()
+    try:
+        results = kernel()
+    finally:
+        changes = [event for event in stop_recording() if isinstance(event, int)]
+    return max(itertools.accumulate(changes, initial=0)), sum(changes), results
+
+
+def _accelerator_memory(kernel: Callable[[], Any], device: Any) -> tuple[int, int, Any]:
+    backend = torch.get_device_module(device)
+    kernel()  # a library may tune itself, or keep a workspace, on its first call
+    before = backend.memory_allocated(device)
+    backend.reset_peak_memory_stats(device)
+    results = kernel()
+    peak = backend.max_memory_allocated(device)
+    return peak - before, backend.memory_allocated(device) - before, results
+
+
+def probe_memory(call: KernelCall) -> Usage | None:
+    device = call.device()
+
+    def measure(kernel: Callable[[], Any]) -> Usage:
+        if device.type == "cpu":
+            peak, kept, results = _cpu_memory(kernel)
+        else:
+            peak, kept, results = _accelerator_memory(kernel, device)
+        tensors = [t for t in pytree.tree_leaves(results) if torch.is_tensor(t)]
+        stored = min(sum(t.untyped_storage().nbytes() for t in tensors), kept)
+        expected = sum(spec.nbytes for spec in call.outputs())
+        return Usage(peak - max(kept, 0), max(stored - expected, 0))
+
+    return _isolated(call, measure)
+
+
+def probe_seconds(call: KernelCall) -> float | None:
+    backend = torch.get_device_module(call.device())
+
+    def measure(kernel: Callable[[], Any]) -> float:
+        times = []
+        for _ in range(_TIMED_RUNS):
+            backend.synchronize(call.device())
+            start = time.perf_counter()
+            kernel()
+            backend.synchronize(call.device())
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    return _isolated(call, measure)

@@ -1,0 +1,318 @@
+"""All the plans for one graph at one set of sizes, and the real memory of each."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from torch._functorch import config
+from torch.fx import Node
+
+from ..graphs.partitioner import choose_saved, is_primal
+from ..graphs.planning_graph import PlanningGraph
+from ..graphs.sizes import Sizes, tensors_of
+from ..inductor.schedule import InductorSchedule
+from ..memory_model.graph import Buffers, Phase
+from ..memory_model.plan import Footprint, Plan
+from ..memory_model.simulator import Estimate
+from ..rewrites import REWRITES
+from ..rewrites.base import Variant
+from ..search.frontier import PeakSearch
+from ..warn import warn_once
+from .decision import Decision
+from .graph_model import GraphModel
+from .ranks import exchanges_plans
+
+
+log = logging.getLogger(__name__)
+
+# Under Inductor the model is usually within this factor of the real schedule.
+_MODEL_ERROR = 1.15
+# Each check of a real schedule lowers the graph once more. So there are few, and they
+# stop at a plan that leaves no more than this share of the limit unused.
+_CHECKS = 3
+_UNUSED_SHARE = 0.05
+# Beside those checks, a longer search costs little. It gains most at low limits.
+_INDUCTOR_EFFORT = 4
+# Stands for the number of blocks in a model, where that is not known.
+MANY_CALLS = 8
+# Plans that are alike share the model's error. This much weight on what a plan holds
+# leads the search to others, for when Inductor's schedule passes the limit.
+_SOME_CALLS = 0.1
+# Rebuilding a single block all at once takes at most this many times its lowest peak.
+_BLOCK_PEAK = 2.5
+# A quick search for the lowest peak ends this share of the way up from the floor.
+_QUICK_LEEWAY = 0.05
+
+
+class PlanSpace:
+    """Variants of the graph are named by their index, as in ``Plan.variant``."""
+
+    def __init__(
+        self,
+        joint: PlanningGraph,
+        sizes: Sizes,
+        room: float = math.inf,
+        caller_keeps_results: bool = True,
+    ) -> None:
+        """``room`` is the most bytes that measuring a kernel may take."""
+        self.joint, self.sizes = joint, sizes
+        self.model = GraphModel(joint, sizes, room, caller_keeps_results)
+        # The model of each variant that has been built.
+        self.models = {0: self.model}
+        self._searches: dict[tuple[int, float], PeakSearch] = {}
+        self._measured: dict[tuple[int, Buffers], Footprint] = {}
+        graph = self.model.graph
+        forward = graph.ops_in(Phase.FORWARD)
+        self.forward_flops = sum(graph.ops[index].flops for index in forward)
+        self.default = self.plan_of(Decision(joint, joint.default_plan()))
+
+    @functools.cached_property
+    def _leanest_min_cut(self) -> list[Node]:
+        with config.patch(aggressive_recomputation=True):
+            return choose_saved(self.joint.graph, self.joint.node_info, 1.0)
+
+    def search(self, variant: int, other_calls: float = 0) -> PeakSearch:
+        """``other_calls`` of the graph await their backward while one runs."""
+        if (variant, other_calls) not in self._searches:
+            model = self.models[variant]
+            fastest = model.buffers(model.joint.default_plan())
+            if variant:  # its backward may read a result
+                fastest |= model.graph.results & model.graph.savable
+            self._searches[variant, other_calls] = PeakSearch(
+                model.graph,
+                fastest,
+                lambda: model.buffers(model.joint.named(self._leanest_min_cut)),
+                other_calls,
+                _INDUCTOR_EFFORT if self.joint.inductor else 1,
+            )
+        return self._searches[variant, other_calls]
+
+    def _labelled(self, variant: int, plan: Plan) -> Plan:
+        """Add to a search's plan what the search cannot know of its graph."""
+        flops = plan.flops_redone + self.models[variant].flops - self.model.flops
+        is_exact = not self.joint.inductor
+        return plan._replace(variant=variant, flops_redone=flops, is_exact=is_exact)
+
+    def plan_of(self, decision: Decision) -> Plan:
+        """The decision's nodes may be those of a copy, so they are matched by name."""
+        models = self.models.items()
+        variant = next((i for i, m in models if m.joint is decision.joint), 0)
+        model = self.models[variant]
+        saved = model.buffers(model.joint.named(decision.saved))
+        return self._labelled(variant, self.search(variant).score(saved))
+
+    def _nodes(self, plan: Plan) -> list[Node]:
+        if (plan.variant, plan.saved) == (0, self.default.saved):
+            return self.joint.default_plan()
+        return self.models[plan.variant].saved_values(plan.saved)
+
+    def decide(self, plan: Plan) -> Decision:
+        joint, nodes = self.models[plan.variant].joint, self._nodes(plan)
+        if nodes is self.joint.default_plan():
+            return Decision(joint, nodes, reason="the default plan fits the limit")
+        return Decision(joint, nodes, "peak")
+
+    def estimate(self, plan: Plan) -> Estimate:
+        return self.search(plan.variant).estimate(plan.saved)
+
+    @functools.cached_property
+    def _rewrites(self) -> list[Variant]:
+        if exchanges_plans(self.joint):  # the ranks compare their nodes by name
+            return []
+        return [v for rewrite in REWRITES for v in rewrite(self.joint, self.sizes)]
+
+    def variants(
+        self, last_only: bool = False, to_beat: Callable[[], float] = lambda: math.inf
+    ) -> Iterator[int]:
+        """The graph as it is, and then its variants, the fastest first.
+
+        They are built on demand, and end at one that must take ``to_beat()`` or longer.
+        """
+        yield 0
+        room, keeps = self.model.room, self.model.graph.caller_keeps_results
+        try:
+            numbered = list(enumerate(self._rewrites, 1))
+            for index, variant in numbered[-1 if last_only else 0 :]:
+                if self.model.time_with(variant.repeated_ops()) >= to_beat():
+                    return
+                if index not in self.models:
+                    joint = variant.build()
+                    self.models[index] = GraphModel(joint, self.sizes, room, keeps)
+                yield index
+        except Exception as error:
+            # Only a copy of the graph was touched, so the plans so far still stand.
+            log.debug("A graph cannot be rewritten", exc_info=True)
+            warn_once(
+                f"A graph could not be sliced ({type(error).__name__}; TORCH_LOGS=+aot "
+                "shows more), so its lowest peak is higher than it might be."
+            )
+
+    def frontier(
+        self, other_calls: float = 0, variants: Iterable[int] = ()
+    ) -> list[Plan]:
+        """Peaks ascending and times descending, up to the default plan.
+
+        It covers every variant, unless some ``variants`` are named.
+        """
+        plans = [
+            self._labelled(variant, plan)
+            for variant in variants or self.variants()
+            for plan in self.search(variant, other_calls).frontier()
+        ]
+        highest = self.default.footprint.peak(other_calls)
+        plans = [plan for plan in plans if plan.footprint.peak(other_calls) < highest]
+        plans.sort(key=lambda plan: (plan.footprint.peak(other_calls), plan.time))
+        frontier: list[Plan] = []
+        for plan in plans:
+            if not frontier or plan.time < frontier[-1].time:
+                frontier.append(plan)
+        return [*frontier, self.default]
+
+    def _fastest(self, best_of: Callable[[int], Plan | None]) -> Plan | None:
+        """The fastest of the plans that ``best_of`` gives for each variant."""
+        best: Plan | None = None
+
+        def best_time() -> float:
+            return math.inf if best is None else best.time
+
+        for variant in self.variants(to_beat=best_time):
+            if self.models[variant].time >= best_time():
+                break
+            if plan := best_of(variant):
+                if plan.time >= best_time():
+                    break  # a later variant would be slower still
+                best = self._labelled(variant, plan)
+        return best
+
+    def best_under(self, limit: int) -> Plan | None:
+        """The fastest plan found whose estimated peak is at most ``limit``."""
+        if self.default.peak <= limit:
+            return self.default
+        return self._fastest(lambda variant: self.search(variant).best_under(limit))
+
+    def best_within(
+        self, excess: Callable[[Footprint], int], other_calls: Iterable[float]
+    ) -> Plan | None:
+        """The fastest plan found whose estimate has no ``excess``.
+
+        The excess may come from a plan's peak or from what it holds between its
+        passes. Each of ``other_calls`` weighs those two differently in the search.
+        """
+        if excess(self.default.footprint) <= 0:
+            return self.default
+
+        def fits(plan: Plan | None) -> bool:
+            return plan is not None and excess(plan.footprint) <= 0
+
+        def best_of(variant: int) -> Plan | None:
+            found: list[Plan] = []
+            for search in (self.search(variant, calls) for calls in other_calls):
+                for plan in list(filter(fits, search.frontier()))[-1:]:
+                    room = search.peak(plan) - excess(plan.footprint)
+                    filled = search.best_under(room)
+                    found += [plan, filled] if filled and fits(filled) else [plan]
+            return min(found, key=lambda plan: plan.time, default=None)
+
+        return self._fastest(best_of)
+
+    def measure(self, plan: Plan) -> Plan:
+        """``plan`` with its real footprint. Only Inductor's is not the estimate."""
+        key, model = (plan.variant, plan.saved), self.models[plan.variant]
+        if not plan.is_exact and key not in self._measured:
+            try:
+                schedule = InductorSchedule(model.joint, self._nodes(plan))
+                footprint = schedule.footprint(model.graph, self.sizes, model.room)
+            except Exception as error:
+                log.debug("Inductor's schedule cannot be followed", exc_info=True)
+                warn_once(
+                    "A memory plan could not be checked against Inductor's schedule "
+                    f"({type(error).__name__}; TORCH_LOGS=+aot shows more), so its "
+                    "real peak may pass the limit. Leave about 15% of room."
+                )
+                footprint = plan.footprint
+            self._measured[key] = footprint
+        footprint = self._measured.get(key, plan.footprint)
+        return plan._replace(footprint=footprint, is_exact=True)
+
+    def lowest(self) -> Plan:
+        """The plan with the lowest real peak, among the lowest few by estimate."""
+        frontier = self.frontier()
+        if not self.joint.inductor:
+            return frontier[0]
+        close = [p for p in frontier if p.peak <= _MODEL_ERROR * frontier[0].peak]
+        unlike = min(
+            self.frontier(_SOME_CALLS, [close[0].variant]),
+            key=lambda plan: (plan.peak, plan.time),
+        )
+        plans = close[0], close[-1], unlike
+        return min(plans, key=lambda plan: (self.measure(plan).peak, plan.time))
+
+    def returns_a_loss(self) -> bool:
+        results = (v for node in self.joint.results() if node for v in tensors_of(node))
+        return any(value.dim() == 0 and value.is_floating_point() for value in results)
+
+    def _passes_activations_on(self) -> bool:
+        """Whether it takes activations and returns no loss, as a model's block does."""
+        info = self.joint.node_info
+        pairs = zip(filter(is_primal, info.inputs), self.joint.gradients())
+        static = info.static_lifetime_input_nodes
+        takes_activations = any(g is not None and x not in static for x, g in pairs)
+        return takes_activations and not self.returns_a_loss()
+
+    def lean(
+        self, room: float = 0, quick: bool = False, is_followed: bool = False
+    ) -> Plan:
+        """The lowest plan, or for what looks like one block of many, the one that saves
+        nothing: the blocks' saved tensors add up, and their peaks do not.
+
+        The search stops at the first variant that comes within ``room``. A ``quick``
+        one tries only the last variant, and may miss the lowest plan. If the graph
+        ``is_followed`` by others, what it holds counts beside its peak.
+        """
+        plans, may_be_block = [], self._passes_activations_on()
+        floor = self.model.graph.floor()
+        room = max(room, floor + quick * _QUICK_LEEWAY * (self.default.peak - floor))
+        for variant in self.variants(last_only=quick):
+            search = self.search(variant)
+            plan = search.low() if quick else search.frontier()[0]
+            bare = search.score(frozenset())
+            if may_be_block and bare.peak <= _BLOCK_PEAK * plan.peak:
+                plan = bare
+            elif is_followed and search.graph.ops_in(Phase.FORWARD):
+                plan = min(plan, search.sparest(), key=lambda p: p.footprint.peak(1))
+            plans.append(self._labelled(variant, plan))
+            if plan.peak <= room:
+                break
+        calls = MANY_CALLS if may_be_block else 0
+        return min(plans, key=lambda plan: plan.footprint.peak(calls))
+
+    def fit(
+        self,
+        pick: Callable[[int], Plan | None],
+        excess: Callable[[Footprint], int],
+        limit: int,
+    ) -> Plan | None:
+        """The fastest plan found whose real footprint has no ``excess`` over ``limit``.
+
+        ``pick(margin)`` is the fastest plan whose estimate stays that many bytes under.
+        Each try takes the error of the last one's estimate as its margin.
+        """
+        best, margin, default = None, 0, self.default
+        doubt = (_MODEL_ERROR - 1) * default.peak * self.joint.inductor
+        if excess(default.footprint) <= doubt:
+            if (over := excess(self.measure(default).footprint)) <= 0:
+                return default
+            margin = over - excess(default.footprint)
+        for _ in range(_CHECKS):
+            plan = pick(margin)
+            if plan is None or (best is not None and plan.time >= best.time):
+                break
+            if (over := excess(self.measure(plan).footprint)) <= 0:
+                best = plan
+                if over >= -_UNUSED_SHARE * limit:
+                    break
+            elif best is not None:
+                break
+            margin = over - excess(plan.footprint)
+        return best

@@ -1,0 +1,279 @@
+"""Along which axes an op may run in slices. An op with no rule here is never sliced."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import sympy
+import torch
+from torch.fx.node import map_arg
+
+from ...graphs.nodes import is_tensor
+from ...graphs.sizes import tensors_of
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from torch.fx import Node
+
+
+aten, prims = torch.ops.aten, torch.ops.prims
+Size = Any  # an int, or a sympy expression
+
+# In place of a result's dimension: the slices' results add up to the whole.
+SUM = -1
+
+
+class Axis(NamedTuple):
+    """Where a tensor holds the axis of length n that is sliced.
+
+    Its dimension ``dim`` has ``outer * (n - front - back) * inner`` elements. A reshape
+    may have merged the axis with its neighbours, and a shift may have trimmed its ends.
+    """
+
+    dim: int
+    outer: Size = 1
+    inner: Size = 1
+    front: int = 0
+    back: int = 0
+
+
+class Rule(NamedTuple):
+    """One way to slice an op: each tensor's axis, or None where it is used whole."""
+
+    operands: tuple[Axis | None, ...]
+    results: tuple[Axis, ...]
+
+
+def _ops(names: str) -> frozenset[Any]:
+    found = (getattr(space, n, None) for n in names.split() for space in (aten, prims))
+    return frozenset(filter(None, found))
+
+
+# Those that carry no ``pointwise`` tag.
+_POINTWISE = _ops("""_to_copy alias clone convert_element_type copy detach empty_like
+    elu_backward fill fma full_like gelu gelu_backward hardswish hardswish_backward
+    hardtanh_backward leaky_relu_backward masked_fill mish_backward ones_like silu
+    silu_backward softplus_backward threshold_backward where zeros_like""")
+# With ``reduction="none"``, these are pointwise too.
+POINTWISE_LOSSES = _ops("""binary_cross_entropy binary_cross_entropy_backward
+    binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss
+    mse_loss_backward smooth_l1_loss smooth_l1_loss_backward""")
+CLASS_LOSSES = _ops("nll_loss_forward nll_loss2d_forward")
+CLASS_LOSS_GRADIENTS = _ops("nll_loss_backward nll_loss2d_backward")
+RESHAPES = _ops("_unsafe_view reshape squeeze view")
+FACTORIES = _ops("empty full ones zeros")
+SUMS = frozenset([aten.sum, aten.mean])
+_REDUCTIONS = SUMS | _ops("amax amin any argmax logsumexp var var_mean")
+# These work along their ``dim``, on tensors that agree in every other dimension.
+_ALONG_DIM = _ops("""_log_softmax _log_softmax_backward_data _safe_softmax _softmax
+    _softmax_backward_data cat cumsum gather glu glu_backward
+    scatter scatter_add slice slice_backward slice_scatter split split_with_sizes""")
+_EQUALITIES, _ORDERINGS = _ops("eq ne sgn sign"), _ops("ge gt le lt")
+# A longer shift would leave too little of the first or the last slice.
+_LONGEST_SHIFT = 8
+
+
+def argument(node: Node, name: str) -> Any:
+    """The argument of that name, or its default; None if the op has no such thing."""
+    for index, formal in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if formal.name == name:
+            given = index < len(node.args)
+            return (
+                node.args[index]
+                if given
+                else node.kwargs.get(name, formal.default_value)
+            )
+    return None
+
+
+def operands(node: Node) -> list[Node]:
+    """The tensors among the arguments, in order, and as often as they occur."""
+    found: list[Node] = []
+    map_arg((node.args, node.kwargs), found.append)
+    return list(filter(is_tensor, found))
+
+
+def seeks_ties(node: Node) -> bool:
+    """Whether an op compares what may well be equal, such as x and its maximum."""
+    op = getattr(node.target, "overloadpacket", None)
+    return op in _EQUALITIES or (op in _ORDERINGS and len(operands(node)) > 1)
+
+
+def shape_of(value: torch.Tensor) -> list[Size]:
+    return [size if type(size) is int else size.node.expr for size in value.shape]  # type: ignore[attr-defined]
+
+
+def _broadcast(shape: list[Size], rank: int, dim: int) -> int | None:
+    """The dimension of ``shape`` that lines up with ``dim`` of ``rank`` dimensions."""
+    own = dim - rank + len(shape)
+    return own if own >= 0 and shape[own] != 1 else None
+
+
+def _moved_dims(node: Node, rank: int, out: list[Size]) -> list[int | None] | None:
+    """For an op that only renumbers dimensions, the one behind each of its result's."""
+    op, dims = node.target.overloadpacket, list(range(rank))  # type: ignore[union-attr]
+    result: list[Any] = dims
+    if op is aten.permute:
+        return [d % rank for d in argument(node, "dims")]
+    if op is aten.t:
+        return result[::-1]
+    if op is aten.transpose:
+        a, b = argument(node, "dim0"), argument(node, "dim1")
+        dims[a], dims[b] = dims[b], dims[a]
+    elif op in (aten.unsqueeze, aten.select_backward):
+        result.insert(argument(node, "dim") % len(out), None)
+    elif op is aten.select:
+        del dims[argument(node, "dim")]
+    else:
+        return None
+    return result
+
+
+def _reduced_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, Any]]:
+    rank, dims = len(shapes[0]), argument(node, "dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    reduced = {d % rank for d in dims}
+    for dim in range(rank):
+        dropped = 0 if argument(node, "keepdim") else sum(d < dim for d in reduced)
+        if dim not in reduced:
+            yield [dim], dim - dropped
+        elif node.target.overloadpacket in SUMS:  # type: ignore[union-attr]
+            yield [dim], SUM
+
+
+def _loss_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, Any]]:
+    """Scores have their classes in dimension 1. Labels have the other dimensions."""
+    weights = [None] * (argument(node, "weight") is not None)
+    reduction = argument(node, "reduction")
+    forward = node.target.overloadpacket in CLASS_LOSSES  # type: ignore[union-attr]
+    rank = len(shapes[0 if forward else 1])
+    for dim in (0, *range(2, rank)) if rank > 1 else ():
+        label = max(dim - 1, 0)
+        if forward and reduction == 0:
+            yield [dim, label, *weights], [label, SUM]
+        elif not forward and reduction != 1:
+            yield [label if reduction == 0 else None, dim, label, *weights, None], dim
+
+
+def _dims(
+    node: Node, shapes: list[list[Size]], out: list[Size]
+) -> Iterator[tuple[Any, Any]]:
+    """Each way to slice ``node``, as a dimension for its operands and results."""
+    target: Any = node.target
+    op, rank = target.overloadpacket, len(out)
+    is_loss = op in POINTWISE_LOSSES and argument(node, "reduction") == 0
+    broadcasts = op in _POINTWISE or op in FACTORIES or op is aten.expand or is_loss
+    if broadcasts or torch.Tag.pointwise in target.tags:
+        yield from (([_broadcast(s, rank, d) for s in shapes], d) for d in range(rank))
+    elif op in _ALONG_DIM and all(len(shape) == rank for shape in shapes):
+        for dim in set(range(rank)) - {(argument(node, "dim") or 0) % max(rank, 1)}:
+            if all(shape[dim] == out[dim] for shape in shapes):
+                yield [dim] * len(shapes), dim
+    elif op in _REDUCTIONS and target.namespace == "aten" and shapes[0]:
+        yield from _reduced_dims(node, shapes)
+    elif op in CLASS_LOSSES | CLASS_LOSS_GRADIENTS:
+        yield from _loss_dims(node, shapes)
+    elif op is aten.select_scatter:
+        for dim in set(range(rank)) - {argument(node, "dim") % rank}:
+            yield [dim, dim - (dim > argument(node, "dim") % rank)], dim
+    elif target is aten.mm.default:
+        yield from (([0, None], 0), ([None, 1], 1), ([1, 0], SUM))
+    elif target is aten.addmm.default:
+        yield [_broadcast(shapes[0], 2, 0), 0, None], 0
+        yield [_broadcast(shapes[0], 2, 1), None, 1], 1
+    elif target is aten.bmm.default:
+        yield from (([0, 0], 0), ([1, None], 1), ([None, 2], 2), ([2, 1], SUM))
+    elif shapes and (moved := _moved_dims(node, len(shapes[0]), out)):
+        yield from (([old], new) for new, old in enumerate(moved) if old is not None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _quotient(a: Size, b: Size) -> Size | None:
+    """``a / b``, if that is a whole number whatever the symbols are."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b and a % b == 0 else None
+    ratio = sympy.factor_terms(a) / sympy.factor_terms(b)
+    if not ratio.is_integer:
+        return None
+    return int(ratio) if ratio.is_number else ratio
+
+
+def _reshaped(axis: Axis, old: list[Size], new: list[Size]) -> Axis | None:
+    """A reshape keeps the number of elements before the axis, and after it."""
+    before = math.prod(old[: axis.dim]) * axis.outer
+    after = math.prod(old[axis.dim + 1 :]) * axis.inner
+    for dim in range(len(new)):
+        outer = _quotient(before, math.prod(new[:dim]))
+        inner = outer and _quotient(after, math.prod(new[dim + 1 :]))
+        if outer and inner:
+            return axis._replace(dim=dim, outer=outer, inner=inner)
+    return None
+
+
+def shift(node: Node, dim: int) -> tuple[int, int] | None:
+    """What a slice, or its gradient, leaves off the two ends of ``dim``, if little."""
+    op = getattr(node.target, "overloadpacket", None)
+    if op not in (aten.slice, aten.slice_backward, aten.slice_scatter):
+        return None
+    ends = [operands(node)[-1].meta["val"], node.meta["val"]]
+    if argument(node, "dim") % ends[0].dim() != dim or argument(node, "step") != 1:
+        return None
+    whole, part = (shape_of(v)[dim] for v in (ends if op is aten.slice else ends[::-1]))
+    front, lost = argument(node, "start") or 0, sympy.sympify(whole - part)
+    if type(front) is int and lost.is_number and 0 <= front <= lost <= _LONGEST_SHIFT:
+        return front, int(lost) - front
+    return None
+
+
+def _shift_rule(node: Node, slot: int | None, axis: Axis) -> Rule | None:
+    if (axis.outer, axis.inner) != (1, 1) or not (ends := shift(node, axis.dim)):
+        return None
+    op = node.target.overloadpacket  # type: ignore[union-attr]
+    # Which of the operands, and then the result, are the shorter tensor.
+    is_part = {aten.slice: (0, 1), aten.slice_backward: (1, 0)}.get(op, (0, 1, 0))
+    known = is_part[-1 if slot is None else slot]
+    axes = [
+        axis._replace(
+            front=axis.front + (part - known) * ends[0],
+            back=axis.back + (part - known) * ends[1],
+        )
+        for part in is_part
+    ]
+    return Rule(tuple(axes[:-1]), (axes[-1],))
+
+
+def rule_for(node: Node, slot: int | None, axis: Axis) -> Rule | None:
+    """How ``node`` runs if that operand, or for None its first result, has ``axis``."""
+    target, results = node.target, tensors_of(node)
+    if not isinstance(target, torch._ops.OpOverload) or not results:
+        return None
+    if target.namespace not in ("aten", "prims") or target._schema.is_mutable:
+        return None
+    values = [operand.meta["val"] for operand in operands(node)]
+    if torch.Tag.nondeterministic_seeded in target.tags or any(
+        value.layout != torch.strided or value.is_complex()
+        for value in values + results
+    ):
+        return None
+    shapes, out = list(map(shape_of, values)), shape_of(results[0])
+    if target.overloadpacket in RESHAPES:
+        if values[0].dtype != results[0].dtype:
+            return None
+        if slot is None:
+            old = _reshaped(axis, out, shapes[0])
+            return old and Rule((old,), (axis,))
+        new = _reshaped(axis, shapes[0], out)
+        return new and Rule((axis,), (new,))
+    for dims, result_dims in _dims(node, shapes, out):
+        if isinstance(result_dims, int):
+            result_dims = [result_dims] * len(results)
+        if (result_dims[0] if slot is None else dims[slot]) == axis.dim:
+            return Rule(
+                tuple(None if d is None else axis._replace(dim=d) for d in dims),
+                tuple(axis._replace(dim=d) for d in result_dims),
+            )
+    return _shift_rule(node, slot, axis)

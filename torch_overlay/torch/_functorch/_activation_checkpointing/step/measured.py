@@ -1,0 +1,55 @@
+"""A measured step, as plain data that can be pickled. Graphs appear by name."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Moment(NamedTuple):
+    # Each graph with waiting calls, and how many.
+    waiting: tuple[tuple[str, int], ...] = ()
+    # The graph that is running, if one is, and which of its passes.
+    running: str | None = None
+    in_backward: bool = False
+
+    def graphs(self) -> list[str]:
+        running = [] if self.running is None else [self.running]
+        return list(dict.fromkeys([*(graph for graph, _ in self.waiting), *running]))
+
+
+class Sample(NamedTuple):
+    """The fullest instant of a moment, less what the compiled calls hold then."""
+
+    # The bytes that no plan changes, and the gradients among them.
+    outside: int
+    gradients: int = 0
+    # How far the running pass went over a footprint that is only a forecast.
+    overrun: int = 0
+    # What eager code has saved that could be offloaded. It is not part of ``outside``.
+    movable: int = 0
+    # The graph of the latest call, and that call's load. Eager code's memory is taken
+    # to grow with that graph's sizes.
+    graph: str | None = None
+    load: float = 1
+
+
+@dataclass
+class MeasuredStep:
+    resident: int = 0
+    peak: int = 0
+    samples: dict[Moment, list[Sample]] = field(default_factory=dict)
+    # Each graph's number of calls, and the highest load among them.
+    calls: Counter[str] = field(default_factory=Counter)
+    loads: dict[str, float] = field(default_factory=dict)
+    # The peak of each stretch of the step, with the event that ended the stretch.
+    curve: list[tuple[int, str]] = field(default_factory=list)
+    has_compile: bool = False
+
+    def add(self, moment: Moment, sample: Sample) -> None:
+        """Of the samples that scale alike, only the fullest is kept."""
+        kept = self.samples.setdefault(moment, [])
+        rivals = [
+            s for s in kept if (s.load, s.movable) == (sample.load, sample.movable)
+        ]
+        if all(s.outside + s.overrun < sample.outside + sample.overrun for s in rivals):
+            kept[:] = [s for s in kept if s not in rivals] + [sample]
