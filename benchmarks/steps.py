@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .common import markdown_table, save_results
-from .meter import metered
+from .devices import meter
 
 
 SCRIPTS = ("trainer", "blocks", "breaks", "mixtral", "lora", "ddp", "fsdp2")
@@ -35,7 +35,7 @@ def train(
         command += ["-m", "torch.distributed.run", "--nproc-per-node=2"]
         command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     command += ["-m", "benchmarks.training", script, *options]
-    env = {**os.environ, **metered(out, limit), "GLOO_SOCKET_IFNAME": "lo"}
+    env = {**os.environ, **meter.environment(limit), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if found := re.search(r"^RESULT (.*)", done.stdout, flags=re.M):
         redone = re.findall(r"redoing (\d+%)", done.stderr)

@@ -20,7 +20,7 @@ from torch._functorch import config
 from torch.distributed.fsdp import fully_shard
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import meter
+from .devices import meter
 
 
 LAYERS, WIDTH, VOCABULARY, BATCH, LENGTH = 4, 64, 2048, 4, 256

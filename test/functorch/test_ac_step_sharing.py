@@ -2,23 +2,19 @@
 import itertools
 import random
 
-from torch._functorch._activation_checkpointing.memory_model.plan import Footprint
+from torch._functorch._activation_checkpointing.memory_model.plan import Footprint, Plan
+from torch._functorch._activation_checkpointing.step.measured import Moment
 from torch._functorch._activation_checkpointing.step.sharing import (
-    Choice,
-    Moment,
     Outside,
+    Share,
     Sharing,
 )
-from torch.testing._internal.common_utils import (
-    run_tests,
-    TestCase,
-)
+from torch.testing._internal.common_utils import run_tests, TestCase
 
 
 def choice(held, time, transient=10, **fields):
-    return Choice(
-        Footprint(held + transient, held, held + transient), time, 0, **fields
-    )
+    footprint = Footprint(held + transient, held, held + transient)
+    return Share(Plan(frozenset(), footprint, time, **fields))
 
 
 def in_a_row(graphs, base=100):
@@ -51,25 +47,24 @@ class TestSharing(TestCase):
         ):
             sharing = solve(["block"] * 4, options, limit)
             self.assertEqual(
-                (sharing.chosen["block"].footprint.held, sharing.peak()), (held, peak)
+                (sharing.shares["block"].plan.footprint.held, sharing.peak()),
+                (held, peak),
             )
         self.assertEqual(sharing.other_calls("block"), 3)
 
     def test_some_calls_take_a_plan_that_is_too_large_for_all(self):
         lean, rich = choice(0, 9), choice(20, 1)
         sharing = solve(["block"] * 4, {"block": [lean, rich]}, 175)
-        sharing.mix("block", [lean, rich], lean)
-        chosen = sharing.chosen["block"]
-        self.assertEqual(
-            (chosen.mix.calls, chosen.mean("time"), sharing.peak()), (3, 3, 170)
-        )
+        sharing.mix("block", [lean.plan, rich.plan], lean.plan)
+        chosen = sharing.shares["block"]
+        self.assertEqual((chosen.mix.calls, chosen.time, sharing.peak()), (3, 3, 170))
 
     def test_the_room_goes_where_it_spares_most(self):
         options = {
             "a": [choice(0, 9), choice(50, 8)],
             "b": [choice(0, 9), choice(50, 1)],
         }
-        chosen = solve(["a", "b"], options, 170).chosen
+        chosen = solve(["a", "b"], options, 170).shares
         self.assertEqual([chosen[graph].time for graph in "ab"], [9, 1])
 
     def test_graphs_that_are_never_alive_together_do_not_compete(self):
@@ -77,7 +72,7 @@ class TestSharing(TestCase):
         moments = {**in_a_row(["a"]), **in_a_row(["b"])}
         sharing = Sharing(moments, {graph: options[graph][0] for graph in "ab"}, 160)
         sharing.spend(options, {"a": 1, "b": 1})
-        self.assertEqual([c.time for c in sharing.chosen.values()], [1, 1])
+        self.assertEqual([c.time for c in sharing.shares.values()], [1, 1])
 
     def test_the_models_error_is_added_to_estimates_only(self):
         moments = {Moment((), "a"): Outside(100, model_error=7)}
@@ -104,7 +99,7 @@ class TestSharing(TestCase):
             best = min(time(c) for c in every if Sharing(moments, c, 0).peak() <= limit)
             sharing = solve(graphs, options, limit)
             self.assertLessEqual(sharing.peak(), limit)
-            gaps.append(time(sharing.chosen) / best - 1)
+            gaps.append(time(sharing.shares) / best - 1)
         self.assertLess(sum(gaps) / len(gaps), 0.05)
 
 

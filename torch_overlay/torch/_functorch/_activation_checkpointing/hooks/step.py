@@ -167,6 +167,7 @@ def joining_the_step(args: Sequence[object]) -> Iterator[StepRequest | None]:
     if has_limit:  # ranks recompile at different times
         turned_off.append("_sync_decision_cross_ranks")
     if _controller is not None:
+        _controller.before_guards()
         _controller.mark("other")
         # PyTorch stops donating buffers only if a graph's first backward retains it,
         # and the first backward of a recompile may fall on a step that does not.

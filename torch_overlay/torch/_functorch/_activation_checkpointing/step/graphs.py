@@ -82,7 +82,7 @@ class StepGraph:
     def take_share(self, share: Share) -> bool:
         """Make the compiles stale that do not run ``share``. True if there are any."""
         is_for_largest = self.shared_sizes == self.largest
-        is_lean = not self.compile_of_largest_calls().has_share
+        is_lean = not any(c.has_share and not c.is_stale for c in self.compiles)
         stays = share == self.frontier().running and (is_lean or is_for_largest)
         self.shared_sizes = self.largest
         if not stays:

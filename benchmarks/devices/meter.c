@@ -34,11 +34,15 @@ static Block **bucket_of(void *address) {
   return &buckets[((uintptr_t)address * 0x9E3779B97F4A7C15u) >> (64 - BUCKET_BITS)];
 }
 
+/* dladdr is slow, and MKL and oneDNN allocate often, so both answers are remembered. */
 static int is_in_c10(void *caller) {
-  static __thread void *known;
+  static __thread void *known, *others[251];
+  void **other = &others[(uintptr_t)caller % 251];
   Dl_info info;
-  if (caller != known && dladdr(caller, &info) && strstr(info.dli_fname, "libc10."))
-    known = caller;
+  if (caller != known && caller != *other) {
+    int found = dladdr(caller, &info) && strstr(info.dli_fname, "libc10.");
+    *(found ? &known : other) = caller;
+  }
   return caller == known;
 }
 
@@ -79,6 +83,8 @@ size_t meter_take_peak(void) {
   peak = held;
   return last;
 }
+
+void meter_resize(size_t size) { cap = size; }
 
 __attribute__((constructor)) static void start(void) {
   const char *text = getenv("METER_CAP");

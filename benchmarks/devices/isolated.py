@@ -1,0 +1,94 @@
+"""Run a function in a process of its own, with a device that starts empty.
+
+Each process is forked from one that has imported torch, so it starts at once.
+"""
+
+import functools
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import subprocess
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+
+from . import meter, sim
+
+
+T = TypeVar("T")
+# Slow to import, and imported by the first compile.
+_PRELOADED = [
+    *("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.lowering"),
+    *("networkx", "torch._functorch._activation_checkpointing.step_limit", "pytest"),
+]
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+class Device:
+    """The "cpu" under the meter, "sim", or a real accelerator such as "cuda"."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def open(self) -> None:
+        if self.name == "sim":
+            sim.load(fragment=1024)
+
+    def take_peak(self) -> int:
+        """The most bytes of tensors that were held since the last call."""
+        if self.name in ("cpu", "sim"):
+            return (meter if self.name == "cpu" else sim).take_peak()
+        peak = torch.accelerator.max_memory_allocated()
+        torch.accelerator.reset_peak_memory_stats()
+        return peak
+
+    def resize(self, size: int | None) -> None:
+        """From now on an allocation past ``size`` bytes fails."""
+        (meter if self.name == "cpu" else sim).resize(size)
+
+
+@functools.cache
+def why_unavailable(device: str) -> str | None:
+    try:
+        meter.environment()
+        if device == "sim":
+            sim.build()
+    except subprocess.CalledProcessError as error:
+        line = next((s for s in error.stderr.splitlines() if "error" in s), "")
+        return f"{device} does not build with torch {torch.__version__}: {line}"
+    except OSError as error:
+        return f"{device} cannot be built: {error}"
+    return None
+
+
+def _child(pipe: Connection, function: Callable[..., Any], device: Device) -> None:
+    del os.environ["LD_PRELOAD"]  # compilers need no meter
+    torch.set_num_threads(1)
+    try:
+        device.open()
+        pipe.send((function(device), None))
+    except BaseException:
+        pipe.send((None, traceback.format_exc()))
+
+
+def run_isolated(function: Callable[[Device], T], device: str) -> T:
+    """``function`` must be picklable. If it raises, this raises with its traceback."""
+    _CONTEXT.set_forkserver_preload(_PRELOADED)
+    with mock.patch.dict(os.environ, meter.environment()):
+        multiprocessing.forkserver.ensure_running()
+    ours, theirs = _CONTEXT.Pipe()
+    child = _CONTEXT.Process(target=_child, args=(theirs, function, Device(device)))
+    child.start()
+    theirs.close()
+    try:
+        result, failure = ours.recv()
+    finally:
+        child.kill()
+        child.join()
+    if failure is not None:
+        raise RuntimeError(failure)
+    return result

@@ -1,0 +1,102 @@
+"""An accelerator with no hardware, named "sim". It cannot be unloaded.
+
+Like a GPU, it has memory of its own, with statistics and ``OutOfMemoryError``; runs
+backwards on a thread of its own; raises on mixed devices and on a freed storage; and
+has autocast, flash attention and ``foreach`` optimizers.
+
+Unlike one, it runs the CPU's kernels and does not count their temporaries, draws from
+the CPU's generator, and has no Inductor backend. Its streams do all work at once, so a
+missing wait goes unseen.
+"""
+
+import contextlib
+import ctypes
+import functools
+import sys
+import types
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .building import built
+
+
+_FROM_ACCELERATOR = (
+    *("memory_allocated", "max_memory_allocated", "memory_stats", "empty_cache"),
+    *("memory_reserved", "max_memory_reserved", "reset_peak_memory_stats"),
+    *("synchronize", "current_stream", "set_stream"),
+)
+
+
+class Counts(NamedTuple):
+    peak: int
+    bytes_to_host: int
+    bytes_to_device: int
+    waits: int
+
+
+def build() -> Path:
+    """About 30 seconds, once for each torch."""
+    root = (Path(torch.__file__).parent / "lib").resolve().parent
+    flags = ["-std=c++20", "-O1", f"-I{root}/include", f"-L{root}/lib"]
+    source = Path(__file__).with_suffix(".cpp")
+    return built(source, "c++", [*flags, "-lc10", "-ltorch_cpu"])
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(build()))
+
+
+def load(fragment: int = 0) -> None:
+    """Make "sim" the current accelerator. Call it before any backward has run.
+
+    With ``fragment=1024``, blocks are placed as CUDA's caching allocator would place
+    them if they were 1024 times as large, so a model of 24 MiB fragments like one of
+    24 GiB. Expandable segments then remove all fragmentation, which is kinder than the
+    real allocator.
+    """
+    _library().sim_fragment(ctypes.c_int64(fragment))
+    memory_info = torch.accelerator.get_memory_info
+    module = types.ModuleType("torch.sim")
+    vars(module).update(
+        {name: getattr(torch.accelerator, name) for name in _FROM_ACCELERATOR},
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        _is_in_bad_fork=lambda: False,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        set_device=lambda device: None,
+        device=lambda device: contextlib.nullcontext(),
+        stream=lambda stream: stream,
+        Stream=torch.Stream,
+        Event=torch.Event,
+        mem_get_info=memory_info,
+        get_device_properties=lambda device=None: types.SimpleNamespace(
+            name="sim", total_memory=memory_info()[1]
+        ),
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+    )
+    torch.utils.rename_privateuse1_backend("sim")
+    torch._register_device_module("sim", module)
+    sys.modules["torch.sim"] = module
+
+
+def resize(cap: int | None) -> None:
+    """Set the size of the device."""
+    _library().sim_resize(ctypes.c_int64(cap or 2**40))
+
+
+def take_counts() -> Counts:
+    """Since the last call. The program under test cannot reset them."""
+    values = (ctypes.c_int64 * 4)()
+    _library().sim_counts(values)
+    return Counts(*values)
+
+
+def take_peak() -> int:
+    return take_counts().peak

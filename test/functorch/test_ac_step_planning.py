@@ -1,0 +1,75 @@
+# Owner(s): ["module: functorch"]
+import pickle
+from collections import Counter
+
+from torch._functorch._activation_checkpointing.memory_model.plan import Footprint, Plan
+from torch._functorch._activation_checkpointing.step.measured import (
+    MeasuredStep,
+    Moment,
+    Sample,
+)
+from torch._functorch._activation_checkpointing.step.planning import (
+    Evidence,
+    Frontier,
+    plan_step,
+)
+from torch._functorch._activation_checkpointing.step.sharing import Share
+from torch.testing._internal.common_utils import run_tests, TestCase
+
+
+def plan(held, time):
+    return Plan(frozenset(), Footprint(held + 10, held, held + 10), time, time - 1)
+
+
+LEAN, MIDDLE, RICH = plan(0, 9), plan(5, 6), plan(20, 1)
+BLOCK = Frontier([LEAN, MIDDLE, RICH], Share(LEAN), forward_flops=8)
+
+
+def four_blocks(outside=100, movable=0, frontier=BLOCK, resident=60):
+    step = MeasuredStep(resident=60, calls=Counter(block=4))
+    for waiting in range(4):
+        for in_backward in (False, True):
+            moment = Moment((("block", waiting),), "block", in_backward)
+            step.add(moment, Sample(outside, movable=movable, graph="block"))
+    return Evidence([step], {"block": frontier}, resident)
+
+
+class TestStepPlanning(TestCase):
+    def chosen(self, evidence, target):
+        found = plan_step(evidence, target)
+        return found.shares["block"].plan.footprint.held, found.peak()
+
+    def test_the_fastest_plan_that_fits_or_else_the_lowest(self):
+        got = [self.chosen(four_blocks(), target) for target in (50, 129, 130, 190)]
+        self.assertEqual(got, [(0, 110), (0, 110), (5, 130), (20, 190)])
+        self.assertEqual(
+            plan_step(four_blocks(), 130).share_redone({"block": BLOCK}), 5 / 8
+        )
+
+    def test_growth_since_the_measurement_takes_room(self):
+        self.assertEqual(self.chosen(four_blocks(resident=61), 190), (5, 131))
+
+    def test_eager_memory_grows_with_the_batch(self):
+        larger = four_blocks(frontier=BLOCK._replace(load=1.5))
+        self.assertEqual(self.chosen(larger, 0), (0, 130))
+
+    def test_offloading_comes_after_recomputing_and_moves_the_least(self):
+        evidence = four_blocks(movable=256)
+        self.assertEqual(plan_step(evidence, 366).moved(), 0)
+        tight = plan_step(evidence, 300)
+        self.assertEqual((tight.moved(), tight.shares["block"].plan), (66, LEAN))
+
+    def test_a_recompile_has_to_pay(self):
+        frontier = BLOCK._replace(plans=[plan(5, 8.999)])
+        self.assertEqual(self.chosen(four_blocks(frontier=frontier), 999)[0], 0)
+
+    def test_all_of_it_can_be_saved(self):
+        evidence = four_blocks(frontier=BLOCK._replace(lean=LEAN))
+        want = plan_step(evidence, 175)
+        self.assertEqual(want.shares["block"].mix.calls, 3)
+        loaded, saved_plan = pickle.loads(pickle.dumps((evidence, want)))
+        self.assertTrue(plan_step(loaded, 175) == saved_plan == want)
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,323 @@
+"""Training under a step limit. Peaks are counted from outside the product."""
+
+import gc
+import pickle
+import re
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from loops import (
+    assert_fills,
+    compiles,
+    complaints,
+    LAYOUTS,
+    MIB,
+    one_by_one,
+    set_limit,
+    Training,
+    whole,
+    with_eager_blocks,
+    with_regions,
+)
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.peak_planner import PeakLimitError
+from torch._functorch._activation_checkpointing.step.graph_planner import StepPlanner
+from torch._functorch._activation_checkpointing.step.offload import CAN_OFFLOAD
+from torch._functorch._activation_checkpointing.step_limit import end_step
+from torch.utils.checkpoint import checkpoint
+
+
+def in_eager_mode(device, layout, steps, **options):
+    """The losses and the last gradient of ``steps``, and the peak of the last."""
+    free = Training(device, layout, None, **options).steps(steps - 1)
+    peak = free.peak()
+    return (free.losses, free.gradient), peak
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_step_fits_and_trains_as_in_eager_mode(device, layout):
+    want, used = in_eager_mode(device, layout, 5, micro_batches=2)
+    share = 0.9 if layout is with_regions else 0.7
+    messages = set_limit(limit := int(share * used), step_memory_reserve=0)
+    training = Training(device, layout, micro_batches=2).steps(1)
+    graphs = compiles()
+    # A region is redone whole or not at all, and the calls of one block have only two
+    # plans between them. Both make for coarser steps.
+    unused = {with_regions: 0.3, one_by_one: 0.2}.get(layout, 0.15)
+    assert_fills(training.steps(3).peak(), limit, unused)
+    torch.testing.assert_close(
+        (training.losses, training.gradient), want, rtol=1e-5, atol=1e-7
+    )
+    assert compiles() <= 2 * graphs
+    (line,) = messages
+    assert re.search(r"planned a peak of .* limit of .*, redoing \d+%", line)
+
+
+@pytest.mark.only_on("cpu")
+def test_under_inductor(device):
+    want, _ = in_eager_mode(device, one_by_one, 4)
+    set_limit(limit := 4 * MIB, step_memory_reserve=0)
+    training = Training(device, backend="inductor").steps(3)
+    assert_fills(training.peak(), limit, 0.2)
+    torch.testing.assert_close(
+        (training.losses, training.gradient), want, rtol=1e-4, atol=1e-6
+    )
+
+
+@pytest.mark.skipif(not CAN_OFFLOAD, reason="needs SavedTensor.unpack_hook")
+def test_what_eager_code_saves_is_offloaded_only_as_a_last_resort(device):
+    want, used = in_eager_mode(device, with_eager_blocks, 4)
+    messages = set_limit(limit := int(0.7 * used), step_memory_reserve=0)
+    training = Training(device, with_eager_blocks).steps(3)
+    assert_fills(training.peak(), limit, 0.2)
+    torch.testing.assert_close(
+        (training.losses, training.gradient), want, rtol=1e-6, atol=1e-8
+    )
+    (line,) = messages
+    assert "off the device" in line
+    del training
+    messages = set_limit(2 * used)
+    Training(device, with_eager_blocks).steps(3)
+    assert messages[0].endswith("redoing 0% of the forward's FLOPs.")
+    set_limit(limit, step_memory_offload=False)
+    with pytest.raises(PeakLimitError, match="eager code"):
+        Training(device, with_eager_blocks).steps(3)
+
+
+def test_a_generous_limit_ends_at_the_default_plan(device):
+    used = Training(device).steps(2).peak()
+    messages = set_limit(100 * MIB)
+    assert Training(device).steps(3).peak() == pytest.approx(used, rel=0.03)
+    assert "redoing 0%" in messages[0]
+
+
+def test_batches_that_change_size_and_evaluation_between_steps(device):
+    messages, training = set_limit(limit := 8 * MIB), Training(device)
+    for rows in (300, 700, 500, 700, 600, 2000, 400, 1900, 2000, 2000, 2000):
+        assert training.peak(rows) <= limit
+        with torch.no_grad():
+            training.loss(training.batch(100))
+    assert_fills(training.peak(2000), limit, 0.25)
+    assert training.peak(2500) <= limit
+    assert complaints(messages) == []
+
+
+def test_it_plans_again_before_a_step_that_has_less_room(device):
+    messages = set_limit(limit := 7 * MIB, step_memory_reserve=0)
+    training = Training(device).steps(4)
+    extra = torch.ones(3 * MIB, dtype=torch.uint8, device=device.name)
+    peaks = [training.peak() for _ in range(4)]
+    assert limit - extra.nbytes < peaks[-1] and max(peaks) <= limit
+    assert ["planned a peak" in message for message in messages] == [True, True]
+
+
+def test_a_loop_with_no_optimizer(device):
+    set_limit(limit := 4 * MIB, step_memory_reserve=0)
+    training = Training(device)
+    training.optimizers.clear()
+    for _ in range(3):
+        training.step()
+        end_step()
+    assert_fills(training.peak(), limit, 0.2)
+
+
+def test_a_call_that_outlives_an_optimizers_step(device):
+    set_limit(limit := 4 * MIB, step_memory_reserve=0)
+    training = Training(device, lambda compile, blocks: compile(lambda b, x: b(x)))
+    generator, critic = training.blocks[:2], training.blocks[2:]
+    for _ in range(5):
+        device.take_peak()
+        fake = training.loss(generator, training.batch().detach())
+        for given, optimizer in zip((fake.detach(), fake), training.optimizers[::-1]):
+            training.loss(critic, given).square().mean().backward()
+            optimizer.step()
+            training.blocks.zero_grad()
+    assert_fills(device.take_peak(), limit, 0.25)
+
+
+def test_a_limit_that_cannot_be_met_names_one_that_can(device):
+    messages = set_limit(MIB // 2)
+    with pytest.raises(PeakLimitError) as caught:
+        Training(device).steps(3)
+    error = pickle.loads(pickle.dumps(caught.value))
+    del caught
+    assert "cannot be met" in messages[0]
+    for part in [
+        "parameters",
+        "gradients",
+        "optimizer.state",
+        "other.tensors",
+        "activations",
+    ]:
+        assert re.search(rf"\n  {part} +[\d.]+\w*B", str(error))
+    messages = set_limit(error.lowest)
+    assert_fills(Training(device).steps(4).peak(), error.lowest, 0.25)
+    assert complaints(messages) == []
+
+
+def test_what_a_later_optimizer_takes_counts_too(device):
+    set_limit(6 * MIB)
+    training = Training(device)
+    late = mock.Mock(step=lambda: torch.ones(2 * MIB, device=device.name).sum())
+    training.optimizers.append(late)
+    with pytest.raises(PeakLimitError) as caught:
+        training.steps(3)
+    assert caught.value.lowest > 8 * MIB
+
+
+def test_steps_end_though_a_call_is_always_waiting(device):
+    messages, training = set_limit(12 * MIB), Training(device)
+    for _ in range(6):
+        loss = training.loss(training.batch())
+        loss.backward(retain_graph=True)
+        training.update()
+    assert "planned a peak" in messages[-1]
+
+
+def test_more_live_calls_than_were_planned_for(device):
+    set_limit(limit := 5 * MIB)
+    training = Training(device, whole).steps(4)
+    once = training.loss
+    training.loss = lambda x: once(x) + once(x)
+    assert_fills(training.steps(3).peak(), limit, 0.2)
+
+
+def test_gradient_accumulation_that_starts_late(device):
+    set_limit(limit := 4 * MIB, step_memory_reserve=0)
+    training = Training(device, whole).steps(4)
+    training.micro_batches = 2
+    assert training.steps(2).peak() <= limit
+
+
+def test_a_constant_that_changes_makes_another_graph(device):
+    def repeating(compile, blocks):
+        blocks.copies = 2
+        return compile(lambda x: blocks[0](x.repeat(blocks.copies, 1)).square().mean())
+
+    set_limit(4 * MIB)
+    training = Training(device, repeating).steps(4)
+    training.blocks.copies = 32
+    with pytest.raises(PeakLimitError):
+        training.steps(3)
+
+
+def retain_a_graph_now_and_then(device, backend):
+    set_limit(100 * MIB)
+    training = Training(device, lambda compile, b: whole(compile, b[:1]), backend)
+    weight = training.blocks[0].up.weight
+    for step in range(6):
+        loss = training.loss(training.batch(256))
+        if step % 5 == 0:
+            (first,) = torch.autograd.grad(loss, weight, retain_graph=True)
+        loss.backward()
+        last = weight.grad.clone()
+        training.update()
+    torch.testing.assert_close(first.cpu(), last.cpu())
+
+
+def test_a_graph_that_is_retained_now_and_then(device):
+    retain_a_graph_now_and_then(
+        device, "inductor" if device.name == "cpu" else "aot_eager"
+    )
+
+
+def test_a_graph_that_is_first_retained_late_is_warned_of(device):
+    messages = set_limit(4 * MIB, donated_buffer=False)
+    training = Training(device).steps(4)
+    training.loss(training.batch()).backward(retain_graph=True)
+    assert "retain_graph=True" in messages[-1]
+
+
+def test_an_evaluation_that_passes_the_limit_is_reported(device):
+    messages, training = set_limit(6 * MIB), Training(device, whole).steps(4)
+    with torch.no_grad():
+        for rows in (100, 200, 400):
+            training.loss(training.batch(rows))
+        assert len(messages) == 1
+        for _ in range(2):
+            training.loss(training.batch(8000))
+    assert len(messages) == 2 and "with no backward peaked at" in messages[1]
+
+
+def test_a_step_that_fits_is_not_refused_on_an_estimate(device):
+    def overstated(planner, plan):
+        footprint = plan.footprint._replace(backward=plan.footprint.backward + 9 * MIB)
+        return plan._replace(footprint=footprint, is_exact=False)
+
+    set_limit(limit := 4 * MIB)
+    with mock.patch.object(StepPlanner, "_without_results", overstated):
+        assert Training(device).steps(4).peak() <= limit
+
+
+def test_the_garbage_of_a_compile_is_not_held_through_the_backward(device):
+    set_limit(6 * MIB)
+    gc.disable()
+    training = Training(device)
+    loss = training.loss(training.batch(64))
+    cycle = [torch.ones(MIB)]
+    cycle.append(cycle)
+    garbage = weakref.ref(cycle[0])
+    del cycle
+    loss.backward()
+    assert garbage() is None
+
+
+def test_a_first_graph_holds_little_while_the_step_is_measured(device):
+    def with_a_wide_head(compile, blocks):
+        body = compile(lambda x: blocks(x.detach()).repeat(1, 64))
+        head = compile(lambda y: y.sin().square().mean())
+        return lambda x: head(body(x))
+
+    set_limit(MIB, step_memory_reserve=0, activation_memory_slicing=False)
+    with pytest.raises(PeakLimitError, match="graph_breaks") as caught:
+        Training(device, with_a_wide_head).steps(3)
+    sizes = re.findall(r"\n  [a-z ]+([\d.]+)(M|K)iB", str(caught.value))
+    lowest_plans = sum(float(n) * {"M": MIB, "K": 1024}[unit] for n, unit in sizes)
+    assert caught.value.lowest < 1.05 * lowest_plans
+
+
+def test_a_batch_that_cannot_fit_is_refused_at_once(device):
+    set_limit(4 * MIB, activation_memory_slicing=False)
+    training = Training(device)
+    for rows in (300, 400, 400, 400, 400):
+        training.step(rows)
+    with pytest.raises(PeakLimitError):
+        for _ in range(2):
+            training.step(8000)
+
+
+def test_a_step_that_ends_late_keeps_its_plans_for_a_checkpoint(device):
+    messages = set_limit(12 * MIB)
+    training = Training(device, lambda compile, b: whole(compile, b[:2]))
+    for _ in range(5):
+        x = training.batch()
+        checkpoint(training.loss, x, use_reentrant=False).backward()
+        metric = training.loss(x)
+        training.update()
+        del metric
+    assert "planned a peak" in messages[-1]
+
+
+def test_a_limit_that_is_changed_later(device):
+    set_limit(100 * MIB)
+    training = Training(device).steps(3)
+    with config.patch(step_memory_limit=4 * MIB):
+        assert training.steps(3).peak() <= 4 * MIB
+
+
+@pytest.mark.only_on("cpu")
+def test_both_limits(device):
+    messages = set_limit(8 * MIB, activation_memory_peak_limit="1KiB")
+    Training(device).step()
+    assert "activation_memory_peak_limit is ignored" in messages[0]
+
+
+@pytest.mark.only_on("sim")
+def test_a_settled_step_on_an_accelerator_still_reports_a_higher_peak(device):
+    messages, training = set_limit(5 * MIB), Training(device).steps(3)
+    training.step()
+    training.blocks[0].up.weight.register_hook(lambda g: g + g.new_zeros(2 * MIB).sum())
+    training.step()
+    assert "over the step_memory_limit" in messages[-1]
