@@ -4,24 +4,15 @@
 rule is checked once, on the finished plan, which is repaired if it breaks the rule.
 """
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
 
-from ..graphs.joint import trace_backward
+from ..graphs.joint import Backward, JointGraph, trace_backward
 from ..graphs.nodes import producer
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from torch.fx import Node
-
-    from ..graphs.joint import Backward, JointGraph
 
 
 @dataclass

@@ -4,22 +4,14 @@ The knapsack sees only the ops that it may give up, and its answer goes through 
 more min-cut, which minimizes weighted sizes rather than bytes.
 """
 
-from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet
 
 from ..graphs.joint import compiling_with_inductor, trace_backward
-from ..graphs.partitioner import size_of
+from ..graphs.partitioner import NodeInfo, size_of
 from .must_save import must_save_reason
 from .random_ops import is_random, replay_state_bytes
-
-
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-    from ..graphs.partitioner import NodeInfo
 
 
 def plan_keeping(node_info: NodeInfo, kept: list[Node]) -> list[Node]:

@@ -5,26 +5,16 @@ a budget of 0 returns before any min-cut, and the min-cut skips the tag on ``get
 and on views. Checking the finished plan covers every route and every solver.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 from torch._functorch import config
+from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..graphs.joint import in_forward
+from ..graphs.joint import in_forward, JointGraph
 from ..graphs.nodes import is_collective
-from ..graphs.partitioner import must_be_in_forward, must_recompute
-from .base import Constraint
-
-
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-    from ..graphs.joint import JointGraph
-    from ..graphs.partitioner import NodeInfo
-    from .base import SavedValues
+from ..graphs.partitioner import must_be_in_forward, must_recompute, NodeInfo
+from .base import Constraint, SavedValues
 
 
 def must_save_reason(node: Node, node_info: NodeInfo) -> str | None:

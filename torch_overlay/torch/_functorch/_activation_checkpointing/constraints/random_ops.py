@@ -7,27 +7,19 @@ under Inductor it changes the forward's own numbers: a wrapped op loses its lowe
 and its layout constraints. There, most random ops come down to tiny seeds anyway.
 """
 
-from __future__ import annotations
-
-from typing import Any, TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch._functorch import config
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..graphs.joint import in_forward, RUNS_IN_FORWARD
+from ..graphs.joint import in_forward, JointGraph, RUNS_IN_FORWARD
 from ..graphs.nodes import subgraphs
 from ..graphs.partitioner import must_recompute, size_of
-from .base import Constraint
-
-
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-    from ..graphs.joint import JointGraph
-    from .base import SavedValues
+from .base import Constraint, SavedValues
 
 
 # The size of a generator's state: a Mersenne twister's, and a seed with an offset.

@@ -5,25 +5,16 @@ it. A budget must not take that freedom away, and the version counter cannot be 
 on to object: a returned view does not share the counter of a saved base.
 """
 
-from __future__ import annotations
-
-from typing import Any, TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet
 
-from ..graphs.joint import trace_backward
+from ..graphs.joint import JointGraph, trace_backward
 from ..graphs.nodes import base_of, is_tensor, on_copy, view_source
-from .base import Constraint
-
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from torch.fx import Node
-
-    from ..graphs.joint import JointGraph
-    from .base import SavedValues
+from .base import Constraint, SavedValues
 
 
 def _bases(nodes: Iterable[Any]) -> OrderedSet[Node]:

@@ -9,32 +9,23 @@ changed by the time of a second backward, as under delayed scaling. And autograd
 to save one that was made in inference mode.
 """
 
-from __future__ import annotations
-
 import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch._functorch import config
+from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..graphs.joint import trace_backward
+from ..graphs.joint import JointGraph, trace_backward
 from ..graphs.nodes import base_of, is_tensor, on_copy, view_source
 from ..graphs.partitioner import must_recompute, size_of
-from .base import Constraint
-
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Sequence
-
-    from torch.fx import Graph, Node
-
-    from ..graphs.joint import JointGraph
-    from .base import SavedValues
+from .base import Constraint, SavedValues
 
 
 aten = torch.ops.aten

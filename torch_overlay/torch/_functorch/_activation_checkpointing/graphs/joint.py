@@ -4,26 +4,18 @@ A *plan* is the list of nodes that the forward saves. The backward runs, a secon
 every forward op between those nodes and the ones that it reads.
 """
 
-from __future__ import annotations
-
 import dataclasses
-from typing import Any, NamedTuple, TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor.virtualized import NullHandler, V
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
 
 from .nodes import is_tensor, producer
-from .partitioner import choose_saved
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-
-    from torch.fx import Graph, GraphModule, Node
-
-    from .partitioner import NodeInfo
+from .partitioner import choose_saved, NodeInfo
 
 
 # A key of ``meta``, on an op that has to run in the forward though no output needs it.

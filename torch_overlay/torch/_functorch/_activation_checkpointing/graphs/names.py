@@ -1,16 +1,11 @@
 """What a person would call a node: its op, and the module that it came from."""
 
-from __future__ import annotations
-
 import ast
 import re
-from typing import TYPE_CHECKING
+
+from torch.fx import Node
 
 from .nodes import producer
-
-
-if TYPE_CHECKING:
-    from torch.fx import Node
 
 
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5}|[\\nrt'])")

@@ -1,15 +1,10 @@
 """Questions about one node of a joint graph."""
 
-from __future__ import annotations
-
 import operator
-from typing import Any, TYPE_CHECKING
+from typing import Any
 
 import torch
-
-
-if TYPE_CHECKING:
-    from torch.fx import Graph, Node
+from torch.fx import Graph, Node
 
 
 aten = torch.ops.aten

@@ -1,15 +1,9 @@
 """What is alive at the peak of a plan."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from typing import NamedTuple, TYPE_CHECKING
-
-from .graph import INPUT
-
-
-if TYPE_CHECKING:
-    from .graph import BufferId, MemoryGraph, OpId
-    from .simulator import Estimate
+from .graph import BufferId, INPUT, MemoryGraph, OpId
+from .simulator import Estimate
 
 
 class AtPeak(NamedTuple):

@@ -4,15 +4,10 @@ There are no views, since they allocate nothing: a use of a view is a use of its
 buffer. Buffers and ops are numbered in graph order, so an op comes after its inputs.
 """
 
-from __future__ import annotations
-
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NewType, TYPE_CHECKING
-
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from typing import NewType
 
 
 BufferId = NewType("BufferId", int)

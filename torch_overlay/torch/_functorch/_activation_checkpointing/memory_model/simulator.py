@@ -5,21 +5,13 @@ forward op is redone just before the first op that needs it, as
 ``reordering_to_mimic_autograd_engine`` arranges. A buffer lives until its last use.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from .graph import INPUT, OpId, Phase
+from .graph import BufferId, Buffers, INPUT, MemoryGraph, OpId, Phase
 from .plan import Footprint
-
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from .graph import BufferId, Buffers, MemoryGraph
 
 
 # An index into ``Schedule.order``.

@@ -1,14 +1,14 @@
 """Build the memory model of a joint graph, and translate plans to and from it."""
 
-from __future__ import annotations
-
 import dataclasses
 import operator
 from collections import Counter
-from typing import Any, TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch._functorch import partitioners
+from torch.fx import Graph, Node
 from torch.utils._ordered_set import OrderedSet
 
 from ..constraints.restrictions import restrictions_of
@@ -19,24 +19,16 @@ from ..graphs.partitioner import (
     is_tangent,
     must_be_in_backward,
     must_recompute,
+    NodeInfo,
 )
 from ..graphs.planning_graph import NEVER_SAVED, PlanningGraph
+from ..graphs.sizes import Sizes
 from ..inductor.fusion import predict_fusion
 from ..kernels.calls import KernelCall
 from ..kernels.costs import call_flops, call_seconds, op_flops
 from ..kernels.probe import can_probe, probe_seconds, Usage
 from ..kernels.workspace import kernel_usage
-from ..memory_model.graph import Fusion, MemoryGraph, Op, Phase
-
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from torch.fx import Graph, Node
-
-    from ..graphs.partitioner import NodeInfo
-    from ..graphs.sizes import Sizes
-    from ..memory_model.graph import BufferId, Buffers
+from ..memory_model.graph import BufferId, Buffers, Fusion, MemoryGraph, Op, Phase
 
 
 def _is_size(node: Node, node_info: NodeInfo) -> bool:

@@ -1,20 +1,15 @@
 """Describe a plan, and the plans beside it, as plain data for a report."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import Any, TYPE_CHECKING
+from torch.fx import Node
 
 from ..graphs.names import module_name, op_name
 from ..graphs.nodes import producer
 from ..memory_model.at_peak import at_peak
+from ..memory_model.plan import Plan
+from ..peak.space import PlanSpace
 from ..peak_limit import format_peak_limit, parse_peak_limit
-
-
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-    from ..memory_model.plan import Plan
-    from ..peak.space import PlanSpace
 
 
 _LIMIT_ROWS = 5

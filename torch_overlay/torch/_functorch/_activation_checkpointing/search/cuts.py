@@ -8,20 +8,14 @@ While a segment is rebuilt, only the cuts before it are still held. So segments 
 in the model can be longer than late ones, and a shortest-path search finds how long.
 """
 
-from __future__ import annotations
-
 import bisect
 import functools
 import itertools
 import math
-from typing import NamedTuple, TYPE_CHECKING
+from typing import NamedTuple
 
-from ..memory_model.graph import INPUT
-
-
-if TYPE_CHECKING:
-    from ..memory_model.graph import BufferId, Buffers, OpId
-    from ..memory_model.simulator import Position, Simulator
+from ..memory_model.graph import BufferId, Buffers, INPUT, OpId
+from ..memory_model.simulator import Position, Simulator
 
 
 # A segment spans at most this many candidate points, which keeps the search linear.

@@ -5,21 +5,15 @@ which the backward would have rebuilt them. That is a knapsack at every point in
 Few points bind, so the most overfull one is solved, and then the next.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
 import operator
-from typing import NamedTuple, TYPE_CHECKING
+from typing import NamedTuple
 
 from ..knapsack_internals.solver import solve_knapsack
-from ..memory_model.graph import OpId, Phase
-
-
-if TYPE_CHECKING:
-    from ..memory_model.graph import BufferId, MemoryGraph
-    from ..memory_model.simulator import Estimate
+from ..memory_model.graph import BufferId, MemoryGraph, OpId, Phase
+from ..memory_model.simulator import Estimate
 
 
 # These two bound the time of one fill, whatever the sizes are. The grid wastes at most

@@ -19,24 +19,16 @@ it starts from the cut points and the default plan, and sources 2 to 4 wait for 
 that the cut points do not meet.
 """
 
-from __future__ import annotations
-
 import bisect
 import functools
-from typing import NamedTuple, TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from ..memory_model.graph import Phase
+from ..memory_model.graph import Buffers, MemoryGraph, Phase
 from ..memory_model.plan import Plan
-from ..memory_model.simulator import Simulator
+from ..memory_model.simulator import Estimate, Simulator
 from .cuts import CutPoints
 from .fill import accept_candidates, CandidateFinder
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from ..memory_model.graph import Buffers, MemoryGraph
-    from ..memory_model.simulator import Estimate
 
 
 # The cut points' own estimate is rough, so cuts are made for these multiples of the
