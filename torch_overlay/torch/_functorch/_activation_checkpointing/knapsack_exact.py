@@ -13,14 +13,14 @@ log = logging.getLogger(__name__)
 
 # Lower than a direct call's limit: a compile shares the host with the model.
 COMPILE_MEMORY_LIMIT = 2**28
-# A few seconds.
+# A few seconds. The unit is described in ``Limits``.
 COMPILE_WORK_LIMIT = 2**30
-# The rows of this many cells take 6 MiB, and round a size up by 0.0004% of the budget.
+# A grid this fine takes 6 MiB, and rounds a size up by at most 0.0004% of the budget.
 _FALLBACK_CELLS = 2**18
 
 
 def _solve_roughly(sizes: list[int], runtimes: list[float], capacity: int) -> list[int]:
-    """The better of the greedy answer and that on a grid, which rounds sizes up."""
+    """The better of the greedy solution and the optimum with sizes rounded up."""
     useful = [index for index, runtime in enumerate(runtimes) if runtime > 0]
     useful.sort(key=lambda index: sizes[index] / runtimes[index])
 
@@ -32,8 +32,8 @@ def _solve_roughly(sizes: list[int], runtimes: list[float], capacity: int) -> li
                 room -= sizes[index]
         return sorted(saved)
 
-    # The plain method's work is known beforehand: each item meets each cell twice,
-    # over all the levels of the split.
+    # The work of ``sliding_hirschberg`` is known in advance: an add and a max for each
+    # item and cell, doubled by the recursion. Choose a grid that keeps it in the limit.
     cells = min(_FALLBACK_CELLS, COMPILE_WORK_LIMIT // (4 * len(sizes)) + 1)
     unit = capacity // cells + 1
     weights = [-(-size // unit) for size in sizes]
@@ -42,7 +42,7 @@ def _solve_roughly(sizes: list[int], runtimes: list[float], capacity: int) -> li
 
 
 def solve_in_bytes(sizes: list[int], runtimes: list[float], capacity: int) -> list[int]:
-    """Like ``solve_knapsack``, but gives up optimality, never fit, at its limits."""
+    """``solve_knapsack``, or past its limits a solution that fits but may be worse."""
     try:
         return solve_knapsack(
             sizes,
@@ -63,7 +63,7 @@ def solve_in_bytes(sizes: list[int], runtimes: list[float], capacity: int) -> li
 def exact_knapsack(
     sizes: list[int], runtimes: list[float], budget: float, full_bytes: int
 ) -> tuple[float, list[int], list[int]]:
-    """Save ``sizes`` up to the share ``budget`` of ``full_bytes``, all in bytes."""
+    """Choose the ``sizes`` to save, within ``budget * full_bytes`` bytes."""
     # The float nearest to 0.3 is a little under it, which must not cost a byte.
     capacity = math.floor(round(budget * full_bytes, 3))
     return as_solver_result(runtimes, solve_in_bytes(sizes, runtimes, capacity))

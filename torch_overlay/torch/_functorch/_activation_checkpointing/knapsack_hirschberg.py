@@ -96,7 +96,7 @@ def dp_knapsack_sliding_hirschberg(
 ) -> tuple[float, list[int], list[int]]:
     """A drop-in for ``dp_knapsack`` that needs no (n + 1) x (W + 1) table.
 
-    ``memory`` and ``max_memory`` are rounded to the nearest 1/10,000, as there, so the
+    ``memory`` and ``max_memory`` are rounded to the nearest 1/10,000 in both, so the
     unrounded sizes of the saved items can sum to slightly more than ``max_memory``.
     An item whose runtime is 0 or less is never saved.
 

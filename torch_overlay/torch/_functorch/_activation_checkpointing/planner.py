@@ -1,4 +1,4 @@
-"""The partitioner's way in: choose what one graph saves, and then finish that plan."""
+"""The partitioner's entry point: choose what one graph saves, then repair that plan."""
 
 from torch.fx import GraphModule, Node
 

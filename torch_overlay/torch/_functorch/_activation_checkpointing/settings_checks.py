@@ -24,7 +24,7 @@ SOLVERS = (
     *([_HIRSCHBERG] if hasattr(partitioners, _HIRSCHBERG) else []),
 )
 _ESTIMATORS = ("flops", "profile", "testing")
-# A tree without these base classes takes any callable solver, and no estimator.
+# A PyTorch without these classes takes any callable solver, and no custom estimator.
 _CUSTOM_SOLVER: Any = getattr(partitioners, "CustomKnapsackSolver", Callable)
 _CUSTOM_ESTIMATOR = getattr(partitioners, "CustomRuntimeEstimator", None)
 

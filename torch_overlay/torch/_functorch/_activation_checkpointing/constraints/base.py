@@ -1,7 +1,8 @@
 """A constraint is a rule on what the backward may run or read.
 
 ``choose_saved_values_set`` returns by five routes, and a custom solver is a sixth. So a
-rule is checked once, on the finished plan, which is repaired if it breaks the rule.
+rule is checked once, on the finished plan, which is *repaired* if it breaks the rule.
+To *pin* an op is to save whichever of its results the backward needs, not recompute it.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from ..graphs.nodes import producer
 
 @dataclass
 class SavedValues:
-    """A plan under repair. The partitioner holds the same two lists."""
+    """A plan under repair. The two lists are the partitioner's, edited in place."""
 
     tensors: list[Node]
     scalars: list[Node]
@@ -34,7 +35,7 @@ class SavedValues:
         self.repairs[node] = reason
 
     def pin(self, joint: JointGraph, reason: Callable[[Node], str | None]) -> Backward:
-        """Save more, until the backward runs no op for which there is a ``reason``."""
+        """Pin each op for which ``reason`` gives one, and trace the new backward."""
         saved = OrderedSet(self.nodes())
         backward = trace_backward(joint.node_info, saved, lambda n: bool(reason(n)))
         for node in backward.reads - saved:
@@ -44,7 +45,7 @@ class SavedValues:
 
 class Constraint:
     def prepare(self, joint: JointGraph) -> None:
-        """Tag the graph, before a plan other than the default is chosen."""
+        """Tag the graph's nodes before a plan is chosen."""
 
     def repair(self, joint: JointGraph, saved: SavedValues) -> None:
-        """Make a chosen plan keep this rule. One that does is left as it is."""
+        """Edit the chosen plan, or the graph, if the plan breaks this rule."""

@@ -1,9 +1,8 @@
-"""Make the bytes that a plan saves answer to the budget.
+"""Count all the bytes that a plan saves against the budget.
 
-The knapsack sees only the ops that it may give up, and its answer goes through one
-more min-cut, which minimizes weighted sizes rather than bytes.
+The knapsack sees only the ops that it may choose to recompute. Its answer then goes
+through one more min-cut, which minimizes weighted sizes rather than bytes.
 """
-
 
 from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet

@@ -5,20 +5,19 @@ a budget of 0 returns before any min-cut, and the min-cut skips the tag on ``get
 and on views. Checking the finished plan covers every route and every solver.
 """
 
-
 from torch._functorch import config
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graphs.joint import in_forward, JointGraph
-from ..graphs.nodes import is_collective
+from ..graphs.nodes import is_collective, is_tuple
 from ..graphs.partitioner import must_be_in_forward, must_recompute, NodeInfo
 from .base import Constraint, SavedValues
 
 
 def must_save_reason(node: Node, node_info: NodeInfo) -> str | None:
-    """Why the backward may not run this forward op again, if it may not."""
+    """Why the backward may not recompute this forward op, or None if it may."""
     if node.op != "call_function" or not in_forward(node, node_info):
         return None
     if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
@@ -50,11 +49,7 @@ class MustSave(Constraint):
         node_info = joint.node_info
         backward = saved.pin(joint, lambda node: must_save_reason(node, node_info))
         # An op with several results is saved through its getitems, never as a tuple.
-        saved.tensors[:] = [
-            node
-            for node in saved.tensors
-            if not isinstance(node.meta.get("val"), (tuple, list))
-        ]
+        saved.tensors[:] = [node for node in saved.tensors if not is_tuple(node)]
         # wait_tensor counts as impure, so a collective whose inputs happen to be saved
         # would outlive dead code elimination in the backward.
         for node in node_info.required_fw_nodes:

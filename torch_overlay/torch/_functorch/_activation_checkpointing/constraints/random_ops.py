@@ -4,7 +4,7 @@ There are two ways, and neither suits every op. Saving the results is always rig
 but a dropout mask is as large as the activation, which defeats the budget. Replaying
 from the saved generator state is small, but restores only the default generator, and
 under Inductor it changes the forward's own numbers: a wrapped op loses its lowering
-and its layout constraints. There, most random ops come down to tiny seeds anyway.
+and its layout constraints. Inductor reduces most random ops to tiny seeds anyway.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ from ..graphs.partitioner import must_recompute, size_of
 from .base import Constraint, SavedValues
 
 
-# The size of a generator's state: a Mersenne twister's, and a seed with an offset.
+# The size of a generator's state: a Mersenne twister, or a Philox seed and offset.
 _CPU_STATE_BYTES, _PHILOX_STATE_BYTES = 5056, 16
 
 
@@ -59,7 +59,7 @@ def is_random(node: Node) -> bool:
 
 
 def replay_state_bytes(node: Node, inductor: bool) -> int | None:
-    """What a replay of this random op keeps; None if it must be saved instead."""
+    """The bytes of state to replay this op, or None if its results must be saved."""
     if not _has_tag(node.target):
         return None
     if _argument(node.target, node.args, node.kwargs, "generator") is not None:
@@ -82,7 +82,7 @@ def replay_state_bytes(node: Node, inductor: bool) -> int | None:
 
 
 def _forward_of(joint: JointGraph, saved: list[Node]) -> OrderedSet[Node]:
-    """The forward runs what its outputs need, and what the saved values need."""
+    """The ops that the forward runs: those that its outputs or ``saved`` need."""
     forward = OrderedSet([*joint.node_info.required_fw_nodes, *saved])
     for node in reversed(joint.graph.nodes):
         if node in forward:
@@ -112,13 +112,13 @@ class RandomOps(Constraint):
                     node.meta[RUNS_IN_FORWARD] = True
                 else:
                     node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-        # The tag keeps an op that cannot be replayed out of the knapsack's hands.
+        # Keep the knapsack from recomputing an op that cannot be replayed.
         for node, state_bytes in forward_draws(joint).items():
             if state_bytes is None:
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
     def repair(self, joint: JointGraph, saved: SavedValues) -> None:
-        """Save results, or tag their ops for ``functionalize_rng_ops``."""
+        """Pin each random op, or tag it for ``functionalize_rng_ops`` to replay."""
         random = list(filter(is_random, joint.graph.nodes))
         if not random:
             return

@@ -1,4 +1,4 @@
-"""The constraints as data, so that the planner can price a plan with its repairs."""
+"""The constraints as data, so that the planner can count the cost of their repairs."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from .updated_inputs import unsavable_inputs
 class Restrictions:
     # Ops whose results are saved if the backward needs them, each with the reason.
     pinned: dict[Node, str]
-    # Random ops that may be redone, with the size of the generator state that takes.
+    # Random ops that may be replayed, each with the bytes of its generator state.
     replay_bytes: dict[Node, int]
     # Inputs that have to be copied if the backward reads them, each with the reason.
     copied_if_read: dict[Node, str]

@@ -1,8 +1,8 @@
 """Keep the backward from reading a result that the caller is free to overwrite.
 
 The caller may edit a result in place before the backward, unless autograd has saved
-it. A budget must not take that freedom away, and the version counter cannot be relied
-on to object: a returned view does not share the counter of a saved base.
+it. A budget must not take that freedom away, and the version counter will not always
+catch the edit: a returned view does not share the counter of a saved base.
 """
 
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ def _bases(nodes: Iterable[Any]) -> OrderedSet[Node]:
 
 
 def editable_results(joint: JointGraph) -> OrderedSet[Node]:
-    """The bases of the results that a plan could save, but the default does not."""
+    """The bases of results that some plan could save, but the default plan does not."""
     ops = (n for n in joint.graph.nodes if n.op != "output" and not view_source(n))
     read = _bases(arg for op in ops for arg in op.all_input_nodes)
     results = _bases(joint.results()) & read
@@ -34,7 +34,7 @@ def editable_results(joint: JointGraph) -> OrderedSet[Node]:
 class ReturnedTensors(Constraint):
     def prepare(self, joint: JointGraph) -> None:
         if not joint.keeps_default_plan:
-            # This cuts the default plan, which a repair's edits would change.
+            # If ``repair`` will need the default plan, cache it before any graph edits.
             editable_results(joint)
 
     def repair(self, joint: JointGraph, saved: SavedValues) -> None:

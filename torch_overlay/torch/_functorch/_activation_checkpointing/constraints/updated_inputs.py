@@ -4,9 +4,9 @@ In the joint graph an input always stands for its old contents. But saving an in
 saves a reference, and by the time of the backward the forward's update has landed in
 that very tensor. This happens to BatchNorm statistics, moving averages and queues.
 
-Two other kinds of input may not be recomputed from. One that the backward updates has
-changed by the time of a second backward, as under delayed scaling. And autograd refuses
-to save one that was made in inference mode.
+The backward may not recompute from two other kinds of input. One that the backward
+updates, as fp8 delayed scaling does, has changed by the time of a second backward. And
+autograd refuses to save one that was made in inference mode.
 """
 
 import contextlib
@@ -37,9 +37,9 @@ _inference_inputs: ContextVar[Sequence[int]] = ContextVar("inference", default=(
 
 @contextlib.contextmanager
 def noting_inference_inputs(args: Sequence[object]) -> Iterator[None]:
-    """The partitioner sees fake tensors, which do not say how they were made.
+    """Record which ``args`` are inference tensors, which fake tensors do not show.
 
-    Nor does the AOTAutograd cache's key, so such a graph bypasses that cache.
+    The AOTAutograd cache key does not show it either, so such a graph skips the cache.
     """
     inputs = enumerate(args if torch.is_grad_enabled() else ())
     found = [i for i, x in inputs if type(x) is torch.Tensor and x.is_inference()]
@@ -61,9 +61,10 @@ def _whole(descriptor: Any) -> Any:
 
 def _written(node: Node) -> Any:
     """The tensor whose contents ``node`` replaces, as ``copy_`` and ``set_`` do."""
-    target: Any = node.target
-    is_aten = getattr(target, "namespace", None) == "aten"
-    return node.args[0] if is_aten and target._schema.is_mutable else None
+    op = node.target
+    if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten":
+        return node.args[0] if op._schema.is_mutable else None
+    return None
 
 
 def unsavable_inputs(joint: JointGraph) -> dict[Node, str]:
@@ -114,7 +115,7 @@ def _reads(user: Node, value: Node) -> bool:
 
 
 def _snapshot(source: Node, aliases: list[Node], readers: Iterable[Node]) -> Node:
-    """A copy of ``source``, which the ``readers`` of its ``aliases`` read instead."""
+    """Clone ``source``, and make the ``readers`` of its ``aliases`` use the clone."""
     graph = source.graph
     last_input = graph.find_nodes(op="placeholder")[-1]
     with graph.inserting_after(last_input if source.op == "placeholder" else source):
@@ -129,7 +130,7 @@ def _snapshot(source: Node, aliases: list[Node], readers: Iterable[Node]) -> Nod
 
 
 def _aliases(joint_graph: Graph, inputs: dict[Node, str]) -> dict[Node, list[Node]]:
-    """Each tensor that may need a copy, with itself and its views."""
+    """Map each tensor that may need a copy to a list of itself and its views."""
     bases = {node: node for node in inputs}
     for node in joint_graph.nodes:
         if (source := view_source(node)) in bases:
@@ -147,7 +148,7 @@ def _stop_reading(
 ) -> None:
     """Save what was computed from ``base``, or a copy of it if that is smaller."""
     node_info = joint.node_info
-    # Views cost nothing to rebuild, which leaves one tensor to deal with.
+    # Views are free to recompute, so save ``base`` in place of any of its views.
     tensors = [*(node for node in saved.tensors if node not in aliases), base]
 
     def readers_in(runs: OrderedSet[Node]) -> dict[Node, str]:
@@ -182,20 +183,16 @@ def _stop_reading(
 class UpdatedInputs(Constraint):
     def prepare(self, joint: JointGraph) -> None:
         # The min-cut could move the backward's update into the forward.
-        stack = _updated_by_backward(joint)
+        stack, info = _updated_by_backward(joint), joint.node_info
         while stack:
             for user in stack.pop().users:
-                movable = not joint.node_info.is_required_bw(user)
-                if (
-                    movable
-                    and _is_from_backward(user, joint)
-                    and not must_recompute(user)
-                ):
+                movable = not (info.is_required_bw(user) or must_recompute(user))
+                if movable and _is_from_backward(user, joint):
                     user.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
                     stack.append(user)
 
     def repair(self, joint: JointGraph, saved: SavedValues) -> None:
-        # This costs a budget nothing, since it counts the input itself as saved.
+        # The budget counts every input as saved, so a copy in its place adds nothing.
         if not (inputs := unsavable_inputs(joint)):
             return
         runs, reads = trace_backward(joint.node_info, saved.nodes())

@@ -1,7 +1,8 @@
 """A joint graph: the forward and the backward in one, before they are partitioned.
 
-A *plan* is the list of nodes that the forward saves. The backward runs, a second time,
-every forward op between those nodes and the ones that it reads.
+A *plan* is the list of nodes that the forward saves. The backward recomputes every
+forward op between those nodes and the values that it needs. The *default plan* is the
+one that the partitioner makes at a budget of 1.
 """
 
 import dataclasses
@@ -14,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
 
-from .nodes import is_tensor, producer
+from .nodes import is_tensor, is_tuple, producer
 from .partitioner import choose_saved, NodeInfo
 
 
@@ -33,7 +34,7 @@ def compiling_with_inductor() -> bool:
 
 class Backward(NamedTuple):
     runs: OrderedSet[Node]
-    reads: OrderedSet[Node]  # the saved values that it really uses
+    reads: OrderedSet[Node]  # the saved values that the backward uses
 
 
 def trace_backward(
@@ -43,8 +44,8 @@ def trace_backward(
 ) -> Backward:
     """What the backward runs and reads, if it may not run the ``pinned`` ops.
 
-    The results of a pinned op are read rather than recomputed, but only those that
-    are reached: a pinned op behind another needs nothing saved.
+    The results of a pinned op are read rather than recomputed. The trace stops there,
+    so a pinned op that only feeds other pinned ops needs nothing saved.
     """
     available = OrderedSet(saved)
     backward = Backward(OrderedSet(), OrderedSet())
@@ -54,8 +55,7 @@ def trace_backward(
         if node in backward.runs or node in backward.reads:
             continue
         savable = is_tensor(node) or is_sym_node(node)
-        is_tuple = isinstance(node.meta.get("val"), (tuple, list))
-        if (node in available and not is_tuple) or (
+        if (node in available and not is_tuple(node)) or (
             savable and (pinned(node) or pinned(producer(node)))
         ):
             backward.reads.add(node)
@@ -90,7 +90,7 @@ class JointGraph:
         return self.outputs()[self.num_fwd_outputs :]
 
     def default_plan(self) -> list[Node]:
-        """The plan at a budget of 1. Later edits to the graph do not change it."""
+        """Cached on first use, so later edits to the graph do not change it."""
         if self._default_plan is None:
             self._default_plan = choose_saved(self.graph, self.node_info, 1.0)
         return self._default_plan

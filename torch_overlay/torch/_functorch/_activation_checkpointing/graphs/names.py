@@ -37,7 +37,7 @@ def module_name(node: Node) -> str:
         # Dynamo has joined the names with dots already, but left repr's escapes in.
         source = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source)
         source = _ESCAPE.sub(lambda match: ast.literal_eval(f"'{match[0]}'"), source)
-    # These stand for the compiled module itself.
+    # Drop the prefix that names the compiled module itself.
     return re.sub(r"^(self|fn|args\[0\]|args\.0)(\.|$)", "", source)
 
 

@@ -1,7 +1,6 @@
 """Questions about one node of a joint graph."""
 
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -17,6 +16,10 @@ def is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
 
+def is_tuple(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), (tuple, list))
+
+
 def producer(node: Node) -> Node:
     """The op that computes ``node``, looking through ``getitem``."""
     while node.target is operator.getitem:
@@ -30,8 +33,7 @@ def view_source(node: Node) -> Node | None:
     This goes by the schema. The fake storages in ``meta`` go stale when a pass
     removes a no-op such as ``clone``.
     """
-    op = producer(node)
-    target: Any = op.target
+    target = producer(node).target
     if isinstance(target, torch._ops.OpOverload) and (
         target.is_view or target.overloadpacket in _UNDECLARED_VIEWS
     ):
@@ -54,15 +56,14 @@ def subgraphs(node: Node) -> list[Graph]:
 
 
 def on_copy(node: Node, copies: dict[Node, Node]) -> Node:
-    """The same view as ``node``, but of the copy of its base. It joins ``copies``."""
-    if node not in copies:
-        source: Any = view_source(node)
+    """Repeat the view ``node`` on the copy of its base, and add it to ``copies``."""
+    if node not in copies and (source := view_source(node)) is not None:
         on_copy(source, copies)
         copies[node] = node.graph.node_copy(node, lambda n: copies.get(n, n))
     return copies[node]
 
 
-def is_collective(target: Any) -> bool:
+def is_collective(target: object) -> bool:
     """Whether an op talks to other ranks, in whichever namespace it is defined."""
     if not isinstance(target, torch._ops.OpOverload) or target.namespace == "aten":
         return False

@@ -1,4 +1,4 @@
-"""A joint graph as the planner holds it: with its settings, and open to rewriting."""
+"""A joint graph with the planner's settings, which can be copied and rewritten."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class PlanningGraph(JointGraph):
     sliced: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def copy(self) -> PlanningGraph:
-        """A graph with the same node names, to tag or edit without touching this."""
+        """A copy with the same node names, which can be tagged or edited on its own."""
         graph = torch.fx.Graph()
         new: dict[Node, Node] = {}
         for node in self.graph.nodes:
@@ -57,8 +57,8 @@ class PlanningGraph(JointGraph):
         )
 
     def reclassify(self, forward: Iterable[Node]) -> None:
-        """After a rewrite: ``forward`` and all that it needs make up the forward."""
-        # Asking is slow, and an op that has users stays in any case.
+        """Update ``node_info`` after a rewrite, given the forward's root nodes."""
+        # ``is_impure`` is slow, so skip it for an op with users, which stays anyway.
         self.graph.eliminate_dead_code(lambda n: bool(n.users) or n.is_impure())
         nodes, info = list(self.graph.nodes), self.node_info
         required_fw = OrderedSet(forward) & OrderedSet(nodes)
@@ -83,11 +83,11 @@ class PlanningGraph(JointGraph):
         self._default_plan = self.named(self.default_plan())
 
     def adopt(self, other: PlanningGraph) -> None:
-        """Become a rewritten copy, inside the module that the partitioner holds."""
+        """Move a rewritten copy's graph into the module that the partitioner holds."""
         self.module.graph, self.node_info = other.graph, other.node_info
         self.sliced, self._default_plan = other.sliced, other.default_plan()
 
     def named(self, nodes: Iterable[Node]) -> list[Node]:
-        """This graph's nodes for those of a copy or an original, where it has them."""
+        """This graph's nodes with the same names as ``nodes``, skipping any missing."""
         by_name = {node.name: node for node in self.graph.nodes}
         return [by_name[node.name] for node in nodes if node.name in by_name]

@@ -1,1 +1,1 @@
-"""The parts that surround the method in ``knapsack_hirschberg``."""
+"""Support for the solver in ``knapsack_hirschberg``."""

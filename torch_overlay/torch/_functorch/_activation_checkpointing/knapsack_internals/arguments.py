@@ -45,7 +45,7 @@ def _numbers(sequence: Any, name: str, *, signed: bool) -> list[Any]:
 def checked(
     names: tuple[str, str, str], sizes: Any, values: Any, budget: Any
 ) -> tuple[list[Any], list[Any], float]:
-    """The three arguments as Python numbers. Errors call them by their ``names``."""
+    """Validate and convert the three arguments. ``names`` are for error messages."""
     sizes = _numbers(sizes, names[0], signed=False)
     values = _numbers(values, names[1], signed=True)
     if len(sizes) != len(values):
@@ -64,10 +64,10 @@ def as_solver_result(
     runtime: list[float], saved: list[int]
 ) -> tuple[float, list[int], list[int]]:
     """The triple that the partitioner expects from a solver."""
-    is_left = [True] * len(runtime)
+    is_unsaved = [True] * len(runtime)
     for index in saved:
-        is_left[index] = False
-    recomputable = list(itertools.compress(range(len(runtime)), is_left))[::-1]
+        is_unsaved[index] = False
+    recomputable = [*itertools.compress(range(len(runtime)), is_unsaved)][::-1]
     total = sum(map(runtime.__getitem__, saved))
     # A float, as from the other solvers, unless that would round an integer sum.
     return float(total) if total < 2**53 else total, saved, recomputable

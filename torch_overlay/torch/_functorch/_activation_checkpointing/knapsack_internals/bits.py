@@ -21,7 +21,7 @@ def subset_sum_bytes(weights: Sequence[int], capacity: int) -> int:
 
 
 def _highest_total(weights: Sequence[int], row: int, capacity: int) -> list[int]:
-    """The subset that lifts a bit of ``row`` the closest to ``capacity``."""
+    """The subset that comes closest to ``capacity``, added to a total in ``row``."""
     length, mask = -(-len(weights) // _BLOCKS), (2 << capacity) - 1
     blocks = []
     for start in range(0, len(weights), length):
@@ -37,7 +37,7 @@ def _highest_total(weights: Sequence[int], row: int, capacity: int) -> list[int]
     while blocks:
         start, row = blocks.pop()
         block = weights[start : start + length]
-        # The block starts from a total that is at most its own weight lower.
+        # Trace back: this block added at most its own weight, so keep only those bits.
         reach = min(sum(block), total)
         row = (row >> (total - reach)) & ((2 << reach) - 1)
         if row.bit_length() <= reach:

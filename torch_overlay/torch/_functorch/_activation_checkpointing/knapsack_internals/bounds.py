@@ -49,7 +49,7 @@ class Relaxation:
         return self.value + (self.room - unused) * self.price[1] // self.price[0]
 
     def loss(self, index: int) -> int:
-        """What the bound loses for each copy that departs from ``counts``."""
+        """What the bound loses per copy added or removed, times ``price[0]``."""
         weight, value, _ = self.items[index]
         return abs(value * self.price[0] - weight * self.price[1])
 
@@ -88,7 +88,8 @@ def cardinality_bound(relaxation: Relaxation, capacity: int, to_beat: int) -> in
     else:
         return relaxation.bound
 
-    # The bound is convex in the fee, and its slope is the number of items short.
+    # Bisect on the fee. The bound is convex in it, with a slope of ``number`` less the
+    # items that the relaxation takes.
     best, low = relaxation.bound, 1
     while low <= high and best > to_beat:
         size = (low + high) // 2

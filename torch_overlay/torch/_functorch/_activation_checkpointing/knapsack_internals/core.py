@@ -1,18 +1,18 @@
 """An exact 0/1 knapsack solver on integers, in O(capacity + n) memory.
 
-The method is that of arXiv 2608.08740: slide one DP row over each half of the items,
-split the capacity where the two rows sum highest (Hirschberg), and go on with the
-halves. Three steps keep most items, and often all of them, away from those rows:
+The method is that of ``knapsack_hirschberg``. Three steps keep most items, and often
+all of them, away from its rows:
 
 1. ``Reduction`` takes free items, drops useless ones and groups identical ones.
-2. ``short_row`` starts from the greedy solution and works outwards from the item
-   at which it stops, while the row is short enough for plain Python.
-3. ``_Core`` fixes each item whose other choice would cost more than the gap between
-   the best solution and the upper bound. Small cores go first, to narrow that gap.
+2. ``short_row`` improves the greedy solution while the row is short enough for plain
+   Python. It works outwards from the *split item*, the first that does not fit.
+3. An item is fixed if changing it would lower the upper bound to the best value so
+   far. The other items are the *core*. Small parts of the core are solved first, since
+   a better solution fixes more items.
 
-The worst case is O(n * capacity) time. Ties fall the same way on every run: the greedy
-solution stands unless another is strictly better, and of identical items the lowest
-indices are taken.
+An item's *efficiency* is its value per weight. The worst case is O(n * capacity) time.
+Ties fall the same way on every run: the greedy solution stands unless another is
+strictly better, and of identical items the lowest indices are taken.
 """
 
 import itertools
@@ -28,11 +28,11 @@ from .short_row import Incumbent, Move, search_short_row
 from .split import best_split, fits_int64, Split
 
 
-# From this many items on, ``sift`` repays its tensor ops.
+# From this many items on, ``sift`` saves more time than its tensor ops take.
 _LONG_LIST = 1024
-# A core whose decisions all fit in this many bytes needs no split.
+# A core whose table of decisions fits in this many bytes needs no Hirschberg split.
 _TABLE_BYTES = 2**21
-# With this many light pieces, rows up to this wide are soon dense.
+# With this many light pieces, a row of up to this capacity soon becomes dense.
 _MANY_PIECES, _WIDEST_DENSE = 64, 2**24
 # A row of bits slides about this many capacities in the time of one dense cell.
 _BITS_PER_CELL = 16
@@ -41,8 +41,9 @@ _BITS_PER_CELL = 16
 _CELLS_PER_STATE = 2000
 # One pass of plain Python over an item, in dense cells.
 _CELLS_PER_ITEM = 2000
-# (size, skew) of the first cores. A skew of 1 takes the cheapest moves. Those tend to
-# weigh alike, and an exact fill needs variety, so a higher skew samples all of them.
+# (size, skew) of the first cores. A skew of 1 takes the moves of least loss. Those tend
+# to weigh alike, and filling the capacity exactly needs a variety of weights, so a
+# higher skew samples from all the moves.
 _FIRST_CORES = ((28, 1), (32, 4), (42, 6))
 
 
@@ -52,7 +53,7 @@ class _Core:
     def __init__(self, relaxation: Relaxation, moves: Sequence[Move]) -> None:
         self.moves = sorted(moves)
         self.pieces = []
-        # A removal is made up front, and its piece puts the copies back.
+        # Make every removal up front, so that choosing its piece means undoing it.
         self.capacity, self.fixed_value = relaxation.room, relaxation.value
         for index, change in self.moves:
             weight, value, _ = relaxation.items[index]
@@ -69,7 +70,7 @@ class _Core:
             # Bounds will not help, and light pieces keep both rows narrow for longest.
             self.halves = order[::-2], order[-2::-2]
         else:
-            # Heavy pieces go first: they leave few states, and the bound then bites.
+            # Heavy pieces go first: they leave few states, and the bound prunes more.
             self.halves = order[: len(order) // 2], order[len(order) // 2 :]
 
     def fits_table(self, memory_limit: int) -> bool:
@@ -80,23 +81,21 @@ class _Core:
     def _sparse_work(self) -> int:
         return 2 ** (len(self.pieces) // 2) * _CELLS_PER_STATE
 
-    def fits_bits(self, memory_limit: int) -> bool:
-        return (
-            self.is_subset_sum
-            and len(self.pieces) * self.capacity < self._sparse_work() * _BITS_PER_CELL
-            and subset_sum_bytes(self.weights, self.capacity) <= memory_limit
-        )
-
     def work(self) -> int:
-        """Roughly the time to slide its rows, in dense cells."""
+        """Roughly the time to solve this core, in dense cells."""
         cells = len(self.pieces) * self.capacity
         dense_work = cells // _BITS_PER_CELL if self.is_subset_sum else cells
         return min(self._sparse_work(), dense_work)
 
     def solve_at_once(self, limits: Limits) -> list[int] | None:
-        """An optimum, if there is a way to it that needs no split."""
-        if self.fits_bits(limits.memory):
-            limits.spend(len(self.pieces) * self.capacity // _BITS_PER_CELL)
+        """An optimum, if one can be found without Hirschberg's split."""
+        bits = len(self.pieces) * self.capacity
+        if (
+            self.is_subset_sum
+            and bits < self._sparse_work() * _BITS_PER_CELL
+            and subset_sum_bytes(self.weights, self.capacity) <= limits.memory
+        ):
+            limits.spend(bits // _BITS_PER_CELL)
             return solve_subset_sum(self.weights, self.capacity)
         if self.fits_table(limits.memory):
             return solve_with_table(self.pieces, self.capacity)
@@ -117,7 +116,7 @@ class _Core:
 
 
 def _trial_cores(best: Incumbent, capacity: int) -> Iterator[_Core]:
-    """Ever wider cores, until one holds every open move or ``best`` meets the bound."""
+    """Ever larger cores, until one has every move left or ``best`` meets the bound."""
     relaxation = best.relaxation
 
     def cheapness(move: Move) -> tuple[int, int]:
@@ -132,7 +131,7 @@ def _trial_cores(best: Incumbent, capacity: int) -> Iterator[_Core]:
         moves = [*best.moves(1), *best.moves(-1)] if best.value < best.bound else []
         if not moves:
             return
-        # No set of moves can use the room beyond a multiple of their common divisor.
+        # Moves change the weight by multiples of their gcd, so the rest stays empty.
         unit = math.gcd(*(relaxation.items[index][0] for index, _ in moves))
         best.bound = min(best.bound, relaxation.bound_without(relaxation.room % unit))
         if best.value >= best.bound:
@@ -143,7 +142,7 @@ def _trial_cores(best: Incumbent, capacity: int) -> Iterator[_Core]:
             spare = len(moves) - size if skew > 1 else 0
             ranks = (i + spare * i**skew // size**skew for i in range(size))
             core = _Core(relaxation, [moves[rank] for rank in ranks])
-            # A trial may find nothing, so it has to be far cheaper than the rest.
+            # A partial core may find nothing, so try it only if it is far cheaper.
             if 16 * core.work() < everything.work():
                 yield core
                 continue
@@ -152,7 +151,7 @@ def _trial_cores(best: Incumbent, capacity: int) -> Iterator[_Core]:
 
 
 def _widen(best: Incumbent, capacity: int, limits: Limits) -> None:
-    """Make ``best`` optimal by solving cores with long rows."""
+    """Make ``best`` optimal, once the row is too long for ``search_short_row``."""
     pending: tuple[_Core, Split] | None = None
     for core in _trial_cores(best, capacity):
         limits.spend(len(best.counts) * _CELLS_PER_ITEM)
@@ -191,8 +190,8 @@ def _counts_with_cheapest_last(
     """Like ``_best_counts``, but leaves the least valuable items until last.
 
     The partitioner gives a runtime of 1 to every op with no FLOPs, and no bound can fix
-    those. If all of them together are worth less than any change to the other items,
-    they only ever get the room that is left, lightest first.
+    such items. If together they are worth less than any change to the other items,
+    solve for the others first, and then fill the room that is left, lightest first.
     """
     least = min((value for _, value, _ in items), default=0)
     cheapest = [index for index, item in enumerate(items) if item[1] == least]
@@ -202,7 +201,8 @@ def _counts_with_cheapest_last(
         return _best_counts(items, capacity, limits)
     unit = math.gcd(*(weight for weight, _, _ in others))
     room = capacity // unit
-    # Of equally valuable choices the lightest wins. The order by efficiency is kept.
+    # Subtract the weight from a scaled value, so that of equally valuable solutions the
+    # lightest wins. This keeps the order by efficiency.
     scaled = [(w // unit, v // step * (room + 1) - w // unit, n) for w, v, n in others]
     if sum(value * copies for _, value, copies in scaled) >= INT64_ROOM:
         return _best_counts(items, capacity, limits)

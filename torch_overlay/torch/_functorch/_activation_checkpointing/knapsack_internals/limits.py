@@ -1,4 +1,4 @@
-"""What one call of the solver may take."""
+"""The memory and the work that one call of the solver may take."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,9 @@ class WorkLimitError(RuntimeError):
 
 @dataclass
 class Limits:
-    """Work is counted in updates of a dense row's cells, of about 1 ns each.
+    """``memory`` is in bytes, and ``work`` in updates of a DP cell (about 1 ns each).
 
-    A clock would give another answer on a busier machine.
+    A limit on time instead would give a different answer on a busier machine.
     """
 
     memory: int

@@ -37,11 +37,11 @@ def _without_gcd(numbers: list[int]) -> tuple[list[int], int]:
 def sift(
     weights: Sequence[int], values: Sequence[float], capacity: int
 ) -> tuple[list[int], list[int]]:
-    """The items that every optimum takes, and those that are still in doubt.
+    """The items that every optimum takes, and those that are still undecided.
 
-    Most of a long list is far from the greedy solution's last item, and tensors settle
-    those before any Python object is made for them. Only the settled ones have to be
-    right, so float64 will do, with a margin.
+    In a long list the LP bound decides most items, and tensor ops find those far faster
+    than Python. The bound is in float64 with a margin for rounding, which can only
+    leave more items undecided.
     """
     with no_dispatch():
         w, v = (
@@ -66,7 +66,7 @@ def sift(
 
 
 class Reduction:
-    """``items`` (by efficiency) and ``capacity`` pose the same problem, but smaller."""
+    """A smaller, equivalent problem: ``items`` (by efficiency) and ``capacity``."""
 
     def __init__(
         self, weights: Sequence[int], values: Sequence[float], capacity: int
@@ -86,15 +86,16 @@ class Reduction:
         order = by_efficiency(items, self.capacity)
         self.items: list[Item] = list(map(items.__getitem__, order))
         self._indices = list(map(indices.__getitem__, order))
-        # (host, guest, how many of the host the guest is worth, copies of the guest)
+        # (host, guest, k, copies of the guest), where one guest equals k hosts.
         self._merges: list[tuple[int, int, int, int]] = []
         if 2 * len(kinds) <= sum(copies):
             self._merge_multiples()
 
     def _merge_multiples(self) -> None:
-        """Count an item that is exactly k of another as k more copies of that one.
+        """Replace an item that is exactly k times another, its host, by k more hosts.
 
-        With at least k - 1 real copies, every total can be made up again afterwards.
+        The host needs at least k - 1 copies already. Then any count of hosts in a
+        solution can be turned back into real items.
         """
         items, start = self.items, 0
         for stop in range(1, len(items) + 1):

@@ -1,9 +1,9 @@
 """The sliding row of the knapsack DP.
 
-A row maps a capacity to the best value that the items seen so far reach within it.
-It is held as its breakpoints while they are few, and as one cell per capacity once
-they fill it. Either way it is cut down to the capacities from which the remaining
-items could still reach the target.
+A row maps a capacity to the best value that the items seen so far reach within it. A
+*state* is one such (weight, value). A *sparse* row lists only the *breakpoints*, the
+states at which the value rises. When those are many, it becomes a *dense* row, with one
+cell per weight. Both drop the states from which the target value is out of reach.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from .limits import Limits
 # (weight, value) of an item that is taken whole or not at all.
 Piece = tuple[int, int]
 
-# Sums of weights, and of values, below this fit tensors with room to add two.
+# Totals of weight and of value must be below this, so that int64 can add two of them.
 INT64_ROOM = 2**61
 # A breakpoint costs about as much time as this many dense cells.
 _CELLS_PER_BREAKPOINT = 48
@@ -29,12 +29,13 @@ _CELLS_PER_BREAKPOINT = 48
 _SPARSE_STEP_CELLS = 2**16
 # Working memory per breakpoint in one step, temporaries included.
 _BREAKPOINT_BYTES = 160
-# Dense rows are updated in chunks of this many bytes a thread, which stay in its cache.
+# Dense rows are updated in chunks of this many bytes per thread, to stay in cache.
 _CHUNK_BYTES = 2**18
-# Rows leave this much of the limit on memory for scratch space.
+# A dense row must leave this much of the memory limit for scratch space.
 _LEAST_SPARE = 2**17
-# A row is trimmed this seldom, unless it is sparse and has more than a few states.
+# A row is pruned every so many steps, or at each if it has more breakpoints than this.
 _TRIM_EVERY, _FEW_BREAKPOINTS = 8, 256
+# A dense row is pruned in this many blocks.
 _TRIM_BLOCKS = 256
 # Up to this many breakpoints, a step is faster on a list than on tensors.
 _LIST_BREAKPOINTS = 64
@@ -45,7 +46,7 @@ def cpu_tensor(data: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
 
 
 def scratch_bytes(each: int, spare: int) -> int:
-    """Enough for a few threads to take ``each``, if that much is ``spare``."""
+    """``each`` bytes for each of up to four threads, but at most ``spare``."""
     return min(each * min(torch.get_num_threads(), 4), spare)
 
 
@@ -55,14 +56,14 @@ def _narrowest(highest: int) -> torch.dtype:
 
 
 class _Encoding(NamedTuple):
-    """A dense row's cell holds its value less ``rate`` times its weight.
+    """A dense row's cell holds its value minus ``rate`` times its weight.
 
-    Rows are long where values follow weights closely, since no bound then helps. Just
-    there, little is left of a value, and narrow cells slide several times faster.
+    Rows are long when values are nearly proportional to weights, since no bound then
+    prunes. The difference is then small, and narrow cells slide several times faster.
     """
 
     rate: int
-    # A cell below this is one that no subset weighs.
+    # A cell below ``lowest`` is empty: no subset has that weight.
     lowest: int
     empty: int
     dtype: torch.dtype
@@ -71,7 +72,7 @@ class _Encoding(NamedTuple):
     def of(pieces: Sequence[Piece], rate: int) -> "_Encoding":
         rests = [value - rate * weight for weight, value in pieces]
         lowest, spread = sum(r for r in rests if r < 0), sum(map(abs, rests))
-        # An empty cell takes part in the sums too, so it starts this far down.
+        # Values are added to empty cells too, which must still stay below ``lowest``.
         return _Encoding(rate, lowest, -spread - 1, _narrowest(spread - lowest + 1))
 
     @staticmethod
@@ -100,7 +101,7 @@ class Outlook:
         self.values[index + 1] = 0
 
     def promising(self, weights: Tensor, values: Tensor, reached: bool) -> Tensor:
-        """Which states may reach the target. ``reached`` states also raise it."""
+        """Which states may reach the target. Real ones (``reached``) may raise it."""
         room = self.capacity - weights
         used = self.weights.cumsum(0)
         whole = torch.searchsorted(used, room, right=True).sub_(1)
@@ -113,7 +114,7 @@ class Outlook:
 
 
 def with_piece(row: list[Piece], piece: Piece, capacity: int) -> list[Piece]:
-    """One step of a row that is a list of its breakpoints."""
+    """Add ``piece`` to a row that is held as a Python list of breakpoints."""
     merged = row + [(w + piece[0], v + piece[1]) for w, v in row]
     row = []
     for w, v in sorted(merged, key=lambda state: (state[0], -state[1])):
@@ -249,7 +250,7 @@ def slide(
 ) -> Row | None:
     """The row of ``half``, or None if no state of it can reach the target.
 
-    ``held`` bytes of the limit on memory are taken already.
+    ``held`` bytes of the memory limit are already in use.
     """
     capacity = outlook.capacity
     encoding = _Encoding.best([pieces[i] for i in half])

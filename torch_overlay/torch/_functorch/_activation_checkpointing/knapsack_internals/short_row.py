@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from .bounds import Relaxation
 
 
-# From this many copies of the split item on, bounding their moves repays a scan.
+# With more copies of the split item than this, a scan to limit their moves pays off.
 _MANY_COPIES = 16
 # The length of a row at which tensors overtake lists.
 _LONGEST = 256
@@ -52,7 +52,8 @@ class Incumbent:
         taken = relaxation.counts[split]
         copies = copies - taken if sign > 0 else taken
         if copies > _MANY_COPIES:
-            # These lose nothing, but they only ever make up for the other items.
+            # These moves have no loss, so the slack does not limit them. But they are
+            # needed only to offset the weight that other items move the opposite way.
             others = self._other_moves(-sign)
             offset = sum(relaxation.items[i][0] * abs(n) for i, n in others)
             copies = min(copies, -(-offset // weight))
@@ -64,8 +65,8 @@ class Incumbent:
         relaxation = self.relaxation
         items = relaxation.items
         price_weight, price_value = relaxation.price
-        # Items of one weight enter best first and leave worst first, so a move also
-        # pays the loss of the moves of its weight that come before it.
+        # Items of equal weight are added best first and removed worst first, so a move
+        # also incurs the loss of the earlier moves of that weight.
         paid: dict[int, int] = {}
         known, slack = self.value, relaxation.slack(self.value)
         stop = len(items) if sign > 0 else -1
@@ -108,8 +109,8 @@ def search_short_row(best: Incumbent) -> bool:
         merged = row + [(w + weight, v - value, made | bit) for w, v, made in row]
         merged.sort()
 
-        # Room fills at best at the rate of the next addition, and excess weight
-        # leaves at best at the rate of the next removal.
+        # Prune with a bound: spare room gains at most the efficiency of the next
+        # addition, and excess weight costs at least that of the next removal.
         fill_weight, fill_value, _ = items[addition[0]] if addition else (1, 0, 0)
         shed_weight, shed_value, _ = items[removal[0]] if removal else (0, 1, 0)
         row, lowest, goal, winner = [], 1, -best.value - 1, None

@@ -26,8 +26,11 @@ from .rows import (
 _CELLS_PER_PYTHON_BREAKPOINT = 1000
 # The bytes of such a breakpoint in one step, temporaries included.
 _PYTHON_BREAKPOINT_BYTES = 512
-# Lookups make several int64 temporaries, for this many cells a thread at a time.
+# ``_meet`` takes this many cells per thread at a time, and needs these bytes for each.
 _LOOKUPS, _BYTES_PER_LOOKUP = 2**15, 96
+
+# The indices of the pieces in each half, in the order to visit them.
+_Halves = tuple[Sequence[int], Sequence[int]]
 
 
 class Split(NamedTuple):
@@ -42,31 +45,26 @@ class Split(NamedTuple):
 def _meet(
     left: Row, right: Row, capacity: int, target: int, spare: int
 ) -> Split | None:
-    """Go up the right row and down the left one, a stretch of weights at a time."""
+    """The best split that reaches ``target``, found in chunks to bound the memory."""
     step = scratch_bytes(_LOOKUPS * _BYTES_PER_LOOKUP, spare) // _BYTES_PER_LOOKUP + 1
-    cuts = {
-        0,
-        capacity + 1,
-        *right.cuts(step),
-        *(capacity + 1 - c for c in left.cuts(step)),
-    }
+    cuts = {0, capacity + 1, *right.cuts(step)}
+    cuts.update(capacity + 1 - cut for cut in left.cuts(step))
     best, lighter = None, -INT64_ROOM
     for start, stop in itertools.pairwise(sorted(cuts)):
         weights, values = left.between(capacity + 1 - stop, capacity + 1 - start)
         others, worths = right.between(start, stop)
         top = max(lighter, int(worths.amax())) if len(worths) else lighter
         if len(weights) and int(values.amax()) + top >= target:
-            # The best of the right row within each weight, led by that of all before.
+            # A running maximum of the right row, starting from that of earlier chunks.
             worths = torch.cat([cpu_tensor([lighter]), worths]).cummax(0).values
             if isinstance(right, DenseRow) and len(others):
-                places = (capacity + 1 - int(others[0]) - weights).clamp_(
-                    0, len(others)
-                )
+                places = capacity + 1 - int(others[0]) - weights
+                places.clamp_(0, len(others))
             else:
                 places = torch.searchsorted(others, capacity - weights, right=True)
             totals = worths.index_select(0, places).add_(values)
             if (total := int(totals.amax())) >= target:
-                # Of equals the heaviest wins, wherever the stretches are cut.
+                # Break ties by the heaviest left half, so chunk size has no effect.
                 index = len(totals) - 1 - int(totals.flip(0).argmax())
                 weight, value = int(weights[index]), int(values[index])
                 best = Split(weight, value, capacity - weight, total - value)
@@ -76,11 +74,7 @@ def _meet(
 
 
 def _split_tensors(
-    pieces: Sequence[Piece],
-    halves: tuple[Sequence[int], Sequence[int]],
-    capacity: int,
-    target: int,
-    limits: Limits,
+    pieces: Sequence[Piece], halves: _Halves, capacity: int, target: int, limits: Limits
 ) -> Split | None:
     rows, held = [], 0
     for half in halves:
@@ -96,11 +90,7 @@ def _split_tensors(
 
 
 def _split_lists(
-    pieces: Sequence[Piece],
-    halves: tuple[Sequence[int], Sequence[int]],
-    capacity: int,
-    target: int,
-    limits: Limits,
+    pieces: Sequence[Piece], halves: _Halves, capacity: int, target: int, limits: Limits
 ) -> Split | None:
     """The same split in Python integers, for sums that int64 cannot hold."""
     rows = []
@@ -125,16 +115,11 @@ def fits_int64(pieces: Sequence[Piece]) -> bool:
 
 
 def best_split(
-    pieces: Sequence[Piece],
-    halves: tuple[Sequence[int], Sequence[int]],
-    capacity: int,
-    target: int,
-    limits: Limits,
+    pieces: Sequence[Piece], halves: _Halves, capacity: int, target: int, limits: Limits
 ) -> Split | None:
     """Share ``capacity`` between two halves of ``pieces`` for the highest value.
 
-    ``pieces`` are sorted by efficiency, and each half lists indices into them in the
-    order to visit. Returns None if the optimum is below ``target``.
+    ``pieces`` are sorted by efficiency. None means that no split reaches ``target``.
     """
     split = _split_tensors if fits_int64(pieces) else _split_lists
     with no_dispatch(), torch.inference_mode():

@@ -9,7 +9,7 @@ from .simulator import Estimate
 class AtPeak(NamedTuple):
     in_forward: bool
     op: OpId | None  # None if the pass runs no op
-    # The live buffers, largest first, each with what it is there for.
+    # The live buffers, largest first, each with its role, such as "saved".
     roles: dict[BufferId, str]
 
 
@@ -35,11 +35,10 @@ def at_peak(graph: MemoryGraph, estimate: Estimate) -> AtPeak:
         roles.update((b, "output") for b in made if b in graph.results)
         roles.update((b, "saved") for b in made if b in estimate.saved)
     else:
-        results = graph.results if graph.caller_keeps_results else frozenset()
+        results = graph.kept_results()
         kept = graph.gradients | results | graph.tangents
-        roles.update(
-            (b, "recomputed") for b in made if graph.makers[b] in estimate.redone
-        )
+        redone = estimate.redone
+        roles.update((b, "recomputed") for b in made if graph.makers[b] in redone)
         roles.update((b, "gradient") for b in made if b in graph.gradients)
         roles.update(dict.fromkeys(graph.tangents, "gradient"))
         roles.update(dict.fromkeys(results, "output"))

@@ -22,7 +22,7 @@ class Phase(enum.Enum):
     FORWARD = enum.auto()
     # Needs a tangent, so it runs in the backward, at its own place.
     BACKWARD = enum.auto()
-    # Stands among the backward's ops and runs there, unless a plan saves its results.
+    # Runs in the backward but needs no tangent, so a plan may move it to the forward.
     HOISTABLE = enum.auto()
     # Belongs to neither pass, and runs just before the first op that needs it.
     ON_DEMAND = enum.auto()
@@ -32,13 +32,14 @@ class Phase(enum.Enum):
 class Fusion:
     """What a fusing compiler does with an op. By default, nothing."""
 
-    # The result is computed inside its users, and is stored only if it is saved.
+    # The result is computed inside its users' kernels, and stored only if it is saved.
     inlined_in_forward: bool = False
     inlined_in_backward: bool = False
-    # Even so, it is stored when a kernel that is no loop runs before a user.
+    # Inlined only if nothing but loops runs between this op and its last user.
     only_if_adjacent: bool = False
+    # The compiler generates this op's code, rather than calling an external kernel.
     is_loop: bool = False
-    # The result may be written over an input that dies here.
+    # The result may reuse the buffer of an input that is last used here.
     in_place: bool = False
 
 
@@ -50,7 +51,7 @@ class Op:
     # Bytes held only while it runs: its temporaries, and results that nothing uses.
     workspace: int = 0
     flops: int = 0
-    # Its time, in any unit. A plan's cost is that of the ops that it redoes.
+    # Run time, in any unit. A plan's cost is the sum over the ops that it recomputes.
     cost: float = 0
     # The generator state that is kept if the op is redone.
     replay_bytes: int = 0
@@ -60,21 +61,21 @@ class Op:
 @dataclass
 class MemoryGraph:
     ops: list[Op] = field(default_factory=list)
-    # By buffer. The graph's inputs have size 0: they are not its to allocate.
+    # Indexed by buffer. Inputs other than tangents have size 0: the caller owns them.
     sizes: list[int] = field(default_factory=list)
     makers: list[OpId] = field(default_factory=list)
     # The forward's results, the tangents and the gradients, which outlive both passes.
     results: Buffers = frozenset()
     tangents: Buffers = frozenset()
     gradients: Buffers = frozenset()
-    # Buffers that are saved if the backward needs them, and those that may be.
+    # Buffers that must be saved if the backward needs them, and those that may be.
     pinned: Buffers = frozenset()
     savable: Buffers = frozenset()
     # Inputs that have to be copied if the backward reads them, with their sizes.
     copied_if_read: dict[BufferId, int] = field(default_factory=dict)
     # Results that have to be copied if they are saved.
     copied_if_saved: Buffers = frozenset()
-    # What autograd takes afterwards, to give each input a gradient with its strides.
+    # Bytes that autograd allocates after the backward, to give gradients their layout.
     gradient_copies: int = 0
     # Whether the results count during the backward, as if the caller kept them.
     caller_keeps_results: bool = True
@@ -94,12 +95,13 @@ class MemoryGraph:
     def ops_in(self, *phases: Phase) -> list[OpId]:
         return [OpId(i) for i, op in enumerate(self.ops) if op.phase in phases]
 
+    def kept_results(self) -> Buffers:
+        return self.results if self.caller_keeps_results else frozenset()
+
     def floor(self) -> int:
-        """What is held when the backward ends. No plan peaks lower."""
-        results = self.results if self.caller_keeps_results else frozenset()
-        return self.gradient_copies + self.bytes_of(
-            results | self.tangents | self.gradients
-        )
+        """The bytes held when the backward ends, a lower bound on any plan's peak."""
+        held = self.kept_results() | self.tangents | self.gradients
+        return self.bytes_of(held) + self.gradient_copies
 
     def bytes_of(self, buffers: Iterable[BufferId]) -> int:
         return sum(map(self.sizes.__getitem__, buffers))

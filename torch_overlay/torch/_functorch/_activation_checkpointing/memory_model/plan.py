@@ -9,7 +9,7 @@ class Footprint(NamedTuple):
     """The bytes that one call of a graph takes."""
 
     forward: int  # at the forward's peak
-    held: int  # between the passes, for the backward's sake
+    held: int  # saved between the forward and the backward
     backward: int  # at the backward's peak
 
     def peak(self, other_calls: float = 0) -> int:
@@ -25,7 +25,7 @@ class Plan(NamedTuple):
     # Of a forward and a backward, recomputation included, in the estimator's unit.
     time: float
     flops_redone: float = 0
-    # The form of the graph that ``saved`` refers to. 0 is the graph as it was traced.
+    # Which rewrite of the graph ``saved`` refers to. 0 is the graph as traced.
     variant: int = 0
     # False while the footprint is only a forecast of what Inductor will allocate.
     is_exact: bool = True

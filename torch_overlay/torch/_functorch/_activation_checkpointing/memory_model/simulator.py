@@ -20,7 +20,7 @@ Position = int
 
 @dataclass
 class Schedule:
-    """One pass."""
+    """The ops of one pass in order, and its memory."""
 
     order: list[OpId]
     memory: list[int]  # the bytes held while each of those ops runs
@@ -57,34 +57,23 @@ class Simulator:
             for op in ops
         ]
         self._costs = [op.cost for op in ops]
-        self._made_in_backward = {b for i in self._backward for b in ops[i].outputs}
-        # What a backward op needs that has to be saved or rebuilt for it.
+        made = {b for i in self._backward for b in ops[i].outputs}
+        self._made_in_backward = made
+        # For each backward op, the inputs that must be saved or recomputed.
         self._activations = {
-            i: [
-                b
-                for b in ops[i].inputs
-                if graph.makers[b] != INPUT and b not in self._made_in_backward
-            ]
+            i: [b for b in ops[i].inputs if graph.makers[b] != INPUT and b not in made]
             for i in self._backward
         }
-        self._inlined_in_forward = {
-            OpId(i): op.outputs[0]
-            for i, op in enumerate(ops)
-            if op.fusion.inlined_in_forward
-        }
-        self._inlined_in_backward = {
-            OpId(i): op.outputs[0]
-            for i, op in enumerate(ops)
-            if op.fusion.inlined_in_backward
-        }
-        self._kept_results = (
-            graph.results if graph.caller_keeps_results else frozenset()
-        )
+        fusions = [(OpId(i), op.fusion) for i, op in enumerate(ops)]
+        self._inlined_in_forward = {i for i, f in fusions if f.inlined_in_forward}
+        self._inlined_in_backward = {i for i, f in fusions if f.inlined_in_backward}
+        self._kept_results = graph.kept_results()
+        # The forward of a plan that saves nothing.
         self._bare_forward = self._schedule(
             self._forward, 0, frozenset(), graph.results, self._inlined_in_forward
         )
-        # From where on saving a buffer adds to that: its death, or its birth if
-        # inlined.
+        # The position from which saving a buffer adds to that forward's memory: just
+        # after its last use, or at its own op if it would otherwise be inlined.
         self._saved_from = {
             buffer: position
             if index in self._inlined_in_forward
@@ -98,7 +87,7 @@ class Simulator:
     def _ancestors(
         self, buffers: Iterable[BufferId], stop: Buffers, seen: set[OpId]
     ) -> list[OpId]:
-        """The ops not yet ``seen`` that make ``buffers`` from ``stop``, ascending."""
+        """The ops not yet ``seen`` that compute ``buffers`` from ``stop``, in order."""
         inputs, makers = self._inputs, self.graph.makers
         found, stack = [], list(buffers)
         while stack:
@@ -121,9 +110,8 @@ class Simulator:
         graph, own = self.graph, self._backward
         if not saved.isdisjoint(self._made_in_backward):
             # The min-cut has hoisted some of the backward's ops into the forward.
-            roots = [
-                b for i in graph.ops_in(Phase.BACKWARD) for b in graph.ops[i].outputs
-            ]
+            always = graph.ops_in(Phase.BACKWARD)
+            roots = [b for i in always for b in graph.ops[i].outputs]
             needed = set(self._ancestors([*roots, *graph.gradients], saved, {INPUT}))
             own = [i for i in own if i in needed]
         order: list[OpId] = []
@@ -143,13 +131,16 @@ class Simulator:
         start: int,
         given: Buffers,
         kept: Buffers,
-        inlined: dict[OpId, BufferId],
+        inlined: set[OpId],
     ) -> Schedule:
-        """``start`` bytes are held at first, ``given`` among them. ``kept`` stay."""
+        """Run ``order`` from ``start`` bytes, which include the buffers ``given``.
+
+        Every buffer is freed after its last use, except those in ``kept``.
+        """
         facts, sizes = self._facts, self.graph.sizes
         last_use: dict[BufferId, Position] = {}
-        # The bytes that are freed after each position, those that it allocates, and
-        # those that it holds beyond the ones before it while it runs.
+        # By position: the bytes freed after the op, the bytes of its results, and the
+        # bytes that it adds while it runs (results and workspace).
         freed, made, running = ([0] * len(order) for _ in range(3))
         in_place = []
         loops_end = position = len(order)
@@ -213,17 +204,15 @@ class Simulator:
         extra = sum(size for index, size in self._replays.items() if index in redone)
         extra += sum(size for b, size in graph.copied_if_read.items() if b in read)
         forward = self._forward_schedule(saved, extra)
-        # A result that is saved is returned as a copy, and so may die in the backward.
+        # The caller gets a copy of these results, so the backward can free them.
         copied = saved & graph.copied_if_saved
         held = extra + graph.bytes_of(saved)
         shared = (saved & self._kept_results) - copied
         start = held + graph.bytes_of((*(self._kept_results - shared), *graph.tangents))
         kept = graph.gradients | shared
         backward = self._schedule(order, start, saved, kept, self._inlined_in_backward)
-        if self._replays:  # a state dies with its replay
-            spent = itertools.accumulate(
-                (ops[i].replay_bytes for i in order), initial=0
-            )
+        if self._replays:  # a generator state is freed once its op is replayed
+            spent = itertools.accumulate([0, *(ops[i].replay_bytes for i in order)])
             backward.memory = list(map(operator.sub, backward.memory, spent))
         if order:
             backward.memory[-1] = max(backward.memory[-1], self._at_the_end)

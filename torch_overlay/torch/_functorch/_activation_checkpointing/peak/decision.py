@@ -21,14 +21,14 @@ class Knapsack(NamedTuple):
 
 @dataclass
 class Decision:
-    # The graph or the variant of it that will run, and the nodes of that to save.
+    # The graph or variant that will run, and which of its nodes to save.
     joint: PlanningGraph
     saved: list[Node]
     # The solver that chose them; or None, and the reason why none ran.
     solver: object = None
     reason: str | None = None
     knapsack: Knapsack | None = None
-    # Under the step limit, the name of the graph's first compile.
+    # The graph's name in the step's report, which its recompiles share.
     step_graph: str | None = None
     # The peak, if it was checked against a limit.
     peak: int | None = None

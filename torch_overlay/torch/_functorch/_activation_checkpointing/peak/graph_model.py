@@ -32,7 +32,7 @@ from ..memory_model.graph import BufferId, Buffers, Fusion, MemoryGraph, Op, Pha
 
 
 def _is_size(node: Node, node_info: NodeInfo) -> bool:
-    """Sizes are always saved, or reading one would rebuild its whole tensor."""
+    """A forward SymInt. Always saved, since recomputing it needs its whole tensor."""
     is_int = isinstance(node.meta.get("val"), torch.SymInt)
     return is_int and not node_info.is_required_bw(node)
 
@@ -73,7 +73,7 @@ class GraphModel:
         if joint.inductor:
             fusions = predict_fusion(self.graph, self.op_nodes)
         self.graph.ops = list(map(self._priced, self.graph.ops, self.op_nodes, fusions))
-        # Of a forward and a backward that redoes nothing.
+        # Totals for one forward and one backward, with no recomputation.
         self.time = sum(op.cost for op in self.graph.ops)
         self.flops = sum(op.flops for op in self.graph.ops)
 
@@ -84,7 +84,7 @@ class GraphModel:
         return self.graph.bytes_of(self.buffers(g for x, g in pairs if x in static))
 
     def time_with(self, repeated: Iterable[Node]) -> float:
-        """A lower bound on the time if the ops of those names run twice."""
+        """A lower bound on the time if the ``repeated`` ops, by name, run twice."""
         names = {node.name for node in repeated}
         ops = zip(self.graph.ops, self.op_nodes)
         return self.time + sum(op.cost for op, n in ops if op.flops and n.name in names)
@@ -216,10 +216,14 @@ class GraphModel:
         return [step for step, size in zip(spec.stride, spec.shape) if size != 1]
 
     def _gradient_copies(self) -> int:
-        """They are copied one by one, but a shared buffer dies with its last view."""
+        """The extra bytes while autograd copies gradients into their inputs' layouts.
+
+        Each copy frees its source, so only the largest counts. Views of one buffer
+        count together, since the buffer is freed only after the last of them.
+        """
         by_buffers: Counter[tuple[BufferId, ...]] = Counter()
         seen: OrderedSet[Node] = OrderedSet()
-        repeats = 0  # of a gradient that several inputs get
+        repeats = 0  # bytes to copy a gradient that several inputs share
         inputs = filter(is_primal, self.joint.node_info.inputs)
         for primal, gradient in zip(inputs, self.joint.gradients()):
             if gradient in seen:
@@ -227,9 +231,8 @@ class GraphModel:
             elif gradient is not None:
                 seen.add(gradient)
                 if self._layout(primal) != self._layout(gradient):
-                    by_buffers[self._buffers_of[gradient]] += self.sizes.bytes_of(
-                        gradient
-                    )
+                    size = self.sizes.bytes_of(gradient)
+                    by_buffers[self._buffers_of[gradient]] += size
         return repeats + max(by_buffers.values(), default=0)
 
     def _mark_buffers(self) -> None:

@@ -1,4 +1,4 @@
-"""Keep ranks that exchange their plans from waiting for one that has failed."""
+"""Under ``_sync_decision_cross_ranks``, fail every rank if one fails, so none hangs."""
 
 import torch.distributed as dist
 from torch._functorch import config

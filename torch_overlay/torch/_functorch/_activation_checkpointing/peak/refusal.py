@@ -1,4 +1,4 @@
-"""Say what keeps a graph's peak from going any lower."""
+"""The details of a ``PeakLimitError``: what keeps a graph's peak from going lower."""
 
 from collections import Counter
 
@@ -14,18 +14,18 @@ from .space import PlanSpace
 
 
 _LISTED = 4
-# Results below this share of the peak are not worth a sentence.
+# The graph's results are mentioned only if they exceed this share of the peak.
 _NOTABLE_SHARE = 0.05
 
 
 def _shape(model: GraphModel, node: Node) -> str:
-    return (
-        str(list(model.sizes.spec(node.meta["val"]).shape)) if is_tensor(node) else ""
-    )
+    if not is_tensor(node):
+        return ""
+    return str(list(model.sizes.spec(node.meta["val"]).shape))
 
 
 def input_shapes(model: GraphModel) -> str:
-    """Those of the inputs that are no parameters or buffers."""
+    """The shapes of the inputs, without parameters and buffers if there are others."""
     info = model.joint.node_info
     inputs = [n for n in info.inputs if is_tensor(n) and n.meta["val"].dim()]
     data = [n for n in inputs if n not in info.static_lifetime_input_nodes]
@@ -46,22 +46,22 @@ def returned_bytes_note(model: GraphModel, peak: int) -> str:
 
 def describe_floor(space: PlanSpace, plan: Plan) -> str:
     model = space.models[plan.variant]
-    graph, moment = model.graph, at_peak(model.graph, space.estimate(plan))
+    graph, peak = model.graph, at_peak(model.graph, space.estimate(plan))
     lines = ["", f"Input shapes: {input_shapes(model)}"]
-    if moment.op is not None:
-        node = model.op_nodes[moment.op]
+    if peak.op is not None:
+        node = model.op_nodes[peak.op]
         where = " in ".join(filter(None, (op_name(node), module_name(node))))
-        side = "forward" if moment.in_forward else "backward"
+        side = "forward" if peak.in_forward else "backward"
         lines.append(f"The peak is in the {side}, at {where}. Largest there:")
         counts: Counter[str] = Counter()
         sizes: Counter[str] = Counter()
-        for buffer, role in moment.roles.items():
+        for buffer, role in peak.roles.items():
             node = model.buffer_nodes[buffer]
             label = f"{_shape(model, node)} {op_name(node)} ({role})"
             counts[label] += 1
             sizes[label] += graph.sizes[buffer]
         counts["the kernel's own temporaries"] = 1
-        sizes["the kernel's own temporaries"] = graph.ops[moment.op].workspace
+        sizes["the kernel's own temporaries"] = graph.ops[peak.op].workspace
         lines += [
             f"  {format_peak_limit(size)}: {counts[label]} x {label}"
             for label, size in (+sizes).most_common(_LISTED)

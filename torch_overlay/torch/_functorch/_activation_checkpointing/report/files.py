@@ -9,6 +9,7 @@ import uuid
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._guards import CompileContext
 from torch._logging import trace_structured
 
@@ -19,10 +20,7 @@ FORMAT_VERSION = 1
 
 
 def write_report(setting: Any, kind: str, body: dict[str, Any]) -> None:
-    distributed = (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    )
-    rank = torch.distributed.get_rank() if distributed else 0
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     graph = str(CompileContext.current_compile_id() or "unknown")
     graph = "step" if kind == "step" else graph
     report = {
@@ -41,7 +39,7 @@ def write_report(setting: Any, kind: str, body: dict[str, Any]) -> None:
         payload_fn=lambda: text,
     )
     folder = os.path.expanduser(setting)
-    # Compile ids and process ids repeat across runs and hosts; the last part does not.
+    # Compile ids repeat across runs and hosts, so add a random suffix.
     stem = f"graph{graph.replace('/', '.')}-rank{rank}-{uuid.uuid4().hex[:8]}"
     path = os.path.join(folder, stem)
     try:

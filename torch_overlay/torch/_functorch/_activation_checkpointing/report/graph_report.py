@@ -1,4 +1,4 @@
-"""The report on one graph: the plan that will run, and the plans beside it."""
+"""The report on one graph: the plan that will run, and the alternatives to it."""
 
 import logging
 import numbers
@@ -22,7 +22,7 @@ from .summary import limit_rows, PlanSummary
 
 log = logging.getLogger(__name__)
 
-# The default solver's plans at these budgets stand beside the planner's.
+# The report compares the planner with the default solver at these budgets.
 _STOCK_BUDGETS = (0.0, 0.1, 0.3, 0.5, 0.7, 1.0)
 
 
@@ -60,7 +60,7 @@ def _stock_plans(joint: PlanningGraph) -> dict[float, Decision]:
 def survey(space: PlanSpace) -> dict[str, Any]:
     """The fields that do not depend on the chosen plan."""
     default, stock = PlanSummary(space, space.default), _stock_plans(space.joint)
-    # The items are the same at every budget; the capacity is the chosen plan's alone.
+    # The items are the same at every budget. ``describe`` adds the run's own capacity.
     posed = next((plan.knapsack for plan in stock.values() if plan.knapsack), None)
     return {
         "inductor": space.joint.inductor,
@@ -79,7 +79,7 @@ def survey(space: PlanSpace) -> dict[str, Any]:
 
 
 def describe(space: PlanSpace, decision: Decision) -> dict[str, Any]:
-    """The fields on a finished plan, whose nodes may be those of a copy."""
+    """The fields that describe the chosen plan, after its repairs."""
     summary = PlanSummary(space, space.plan_of(decision))
     settings, model = space.joint.settings, summary.model
     totals = summary.totals()
@@ -93,9 +93,7 @@ def describe(space: PlanSpace, decision: Decision) -> dict[str, Any]:
         "solver": {"ran": _plain(decision.solver), "reason": decision.reason},
         "error": decision.error and str(decision.error),
         "plan": {**totals, "peak_bytes": decision.peak or totals["peak_bytes"]},
-        "tensors": summary.tensors(
-            {n.name: why for n, why in decision.repairs.items()}
-        ),
+        "tensors": summary.tensors(decision.repairs),
         "step_graph": decision.step_graph,
         "sliced": model.joint.sliced,
         "at_peak": summary.at_peak(),
@@ -110,7 +108,7 @@ def describe(space: PlanSpace, decision: Decision) -> dict[str, Any]:
 class GraphReport:
     """``survey`` before the plan's repairs edit the graph, and ``write`` after them.
 
-    Neither fails a compile: what goes wrong in them is logged.
+    An exception in either is logged, and does not fail the compile.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Describe a plan, and the plans beside it, as plain data for a report."""
+"""Describe a plan, and the alternatives to it, as plain data for a report."""
 
 from typing import Any
 
@@ -44,11 +44,11 @@ class PlanSummary:
             "backward": self.estimate.backward.memory,
         }
 
-    def tensors(self, repairs: dict[str, str]) -> list[dict[str, Any]]:
+    def tensors(self, repairs: dict[Node, str]) -> list[dict[str, Any]]:
         """A row for each saved tensor and each op that is redone."""
         graph, estimate = self.graph, self.estimate
         nodes, restrictions = self.model.buffer_nodes, self.model.restrictions
-        reasons = {**repairs, **{n.name: why for n, why in restrictions.pinned.items()}}
+        reasons = {n.name: why for n, why in (repairs | restrictions.pinned).items()}
 
         def row(node: Node, fate: str, size: int, flops: int, why: str | None) -> dict:
             extra = {"fate": fate, "bytes": size, "flops": flops, "required": why}
@@ -56,10 +56,9 @@ class PlanSummary:
 
         rows = []
         for buffer in sorted(estimate.saved):
-            why = reasons.get(producer(nodes[buffer]).name) or reasons.get(
-                nodes[buffer].name
-            )
-            rows.append(row(nodes[buffer], "saved", graph.sizes[buffer], 0, why))
+            node = nodes[buffer]
+            why = reasons.get(producer(node).name) or reasons.get(node.name)
+            rows.append(row(node, "saved", graph.sizes[buffer], 0, why))
         for buffer, size in graph.copied_if_read.items():
             if buffer in estimate.backward.last_use:
                 why = restrictions.copied_if_read[nodes[buffer]]
@@ -73,23 +72,23 @@ class PlanSummary:
         return rows
 
     def at_peak(self) -> dict[str, Any]:
-        moment = at_peak(self.graph, self.estimate)
-        summary = {"pass": "forward" if moment.in_forward else "backward"}
-        if moment.op is None:
+        peak = at_peak(self.graph, self.estimate)
+        summary = {"pass": "forward" if peak.in_forward else "backward"}
+        if peak.op is None:
             return {**summary, "name": "", "op": "", "module": "", "tensors": []}
         nodes, sizes = self.model.buffer_nodes, self.graph.sizes
         tensors = [
             {**_label(nodes[buffer]), "bytes": sizes[buffer], "role": role}
-            for buffer, role in list(moment.roles.items())[:_LARGEST_AT_PEAK]
+            for buffer, role in list(peak.roles.items())[:_LARGEST_AT_PEAK]
         ]
-        return {**summary, **_label(self.model.op_nodes[moment.op]), "tensors": tensors}
+        return {**summary, **_label(self.model.op_nodes[peak.op]), "tensors": tensors}
 
 
 def limit_rows(space: PlanSpace) -> list[dict[str, Any]]:
     """A few limits that span the frontier, and what each would give."""
     frontier, lowest = space.frontier(), space.lowest()
     low, high = (space.measure(o).peak for o in (lowest, space.default))
-    # Beyond the first plan that redoes no more FLOPs, little is left to choose.
+    # Space the limits up to the first plan that redoes no more FLOPs than the default.
     least = space.default.flops_redone
     enough = next(o for o in frontier if o.flops_redone <= least)
     span = max(min(enough.peak, high) - low, 0)

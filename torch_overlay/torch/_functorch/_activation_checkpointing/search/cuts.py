@@ -29,7 +29,7 @@ class _Point(NamedTuple):
 
 class _Segment(NamedTuple):
     first: int  # the point at which it starts
-    peak: int  # the bytes that rebuilding it takes, beside the earlier cuts
+    peak: int  # the bytes to recompute it, not counting the earlier cuts
     cut_bytes: int  # the bytes that the cut at its end adds
 
 
@@ -43,8 +43,9 @@ class CutPoints:
             b: position_of[op] for op in order for b in graph.ops[op].outputs
         }
 
-        # The memory of the plan that saves everything, by how far it has unwound:
-        # the op before which the forward had stored as much as is still held.
+        # Estimate what the backward of each part of the forward takes, from the plan
+        # that saves everything. Match each backward op to the forward position at which
+        # as many bytes had been saved as are still held, and keep the highest memory.
         stored = [0] * len(order)
         freed = [0] * len(everything.backward.order)
         for buffer in everything.saved - graph.pinned:
@@ -91,16 +92,13 @@ class CutPoints:
             # Inside a checkpointed region, too little can be saved to make a cut.
             blocked = sum(graph.sizes[b] for b in live - savable)
             size = sum(graph.sizes[b] for b in savable)
-            points.append(
-                (size if blocked <= size else math.inf, position, list(savable))
-            )
+            price = size if blocked <= size else math.inf
+            points.append((price, position, list(savable)))
         points.reverse()
         sizes = [math.inf, *(size for size, _, _ in points), math.inf]
         minima = [
-            _Point(position, buffers)
-            for (size, position, buffers), before, after in zip(
-                points, sizes, sizes[2:]
-            )
+            _Point(position, saved)
+            for (size, position, saved), before, after in zip(points, sizes, sizes[2:])
             if size < before and size <= after
         ]
         return [_Point(0, []), *minima, _Point(len(order), [])]
@@ -131,8 +129,8 @@ class CutPoints:
     @functools.cached_property
     def lowest_peak(self) -> float:
         """The least ``peak`` for which ``plan`` has an answer, to within 0.2%."""
-        # Cutting at every point needs the least for any one segment, and holds the
-        # most.
+        # Cutting at every point gives the smallest segments and saves the most bytes,
+        # so it bounds the answer on both sides.
         shortest = [segments[0] for segments in self._segments[1:]]
         low = float(max(1, *(segment.peak for segment in shortest)))
         high = low + sum(segment.cut_bytes for segment in shortest)

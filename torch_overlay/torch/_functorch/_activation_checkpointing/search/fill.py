@@ -2,7 +2,7 @@
 
 Saving an op's results holds them from their last use in the forward until the point at
 which the backward would have rebuilt them. That is a knapsack at every point in time.
-Few points bind, so the most overfull one is solved, and then the next.
+Few points exceed the limit, so solve the one that exceeds it most, and repeat.
 """
 
 import functools
@@ -16,8 +16,8 @@ from ..memory_model.graph import BufferId, MemoryGraph, OpId, Phase
 from ..memory_model.simulator import Estimate
 
 
-# These two bound the time of one fill, whatever the sizes are. The grid wastes at most
-# one cell an item, and overfull points after the last knapsack take nothing new.
+# These bound the time of one fill. Rounding to the grid wastes at most one cell per
+# item. Once the knapsacks are used up, a point over the limit drops all its candidates.
 _GRID_CELLS = 2**15
 _MOST_KNAPSACKS = 12
 
@@ -37,16 +37,6 @@ class Candidate(NamedTuple):
     stop: int
 
 
-class _PostDominators(NamedTuple):
-    """For each redone op and each buffer read, the op that alone makes it needed.
-
-    ``len(graph.ops)`` stands for the backward itself.
-    """
-
-    of_op: dict[OpId, OpId]
-    of_buffer: dict[BufferId, OpId]
-
-
 class CandidateFinder:
     def __init__(self, graph: MemoryGraph) -> None:
         self._graph, self._root = graph, OpId(len(graph.ops))
@@ -57,7 +47,13 @@ class CandidateFinder:
         # A sweep starts from one plan again and again.
         self._ranked = functools.lru_cache(maxsize=8)(self._rank)
 
-    def _post_dominators(self, estimate: Estimate) -> _PostDominators:
+    def _post_dominators(
+        self, estimate: Estimate
+    ) -> tuple[dict[OpId, OpId], dict[BufferId, OpId]]:
+        """The nearest op that all uses pass through, of each redone op and its inputs.
+
+        Saving that op's results makes them unneeded. ``_root`` is the backward itself.
+        """
         ops, root, saved = self._graph.ops, self._root, estimate.saved
         of_op: dict[OpId, OpId] = {}
         of_buffer = self._always_read.copy()
@@ -82,10 +78,10 @@ class CandidateFinder:
                 user = of_buffer.setdefault(buffer, index)
                 if user not in (index, root):
                     of_buffer[buffer] = meet(user, index)
-        return _PostDominators(of_op, of_buffer)
+        return of_op, of_buffer
 
     def _rank(self, estimate: Estimate) -> tuple[list[Candidate], dict[OpId, OpId]]:
-        """Every redone op that could be saved, best first, and each one's parent."""
+        """The redone ops that could be saved, best first, and the post-dominators."""
         graph, root, saved = self._graph, self._root, estimate.saved
         ops, sizes, last_use = graph.ops, graph.sizes, estimate.forward.last_use
         parent_of, user_of = self._post_dominators(estimate)
@@ -110,24 +106,20 @@ class CandidateFinder:
                     size += sizes[buffer]
                     start = min(start, last_use.get(buffer, -1) + 1)
             if gain[index] > 0 and graph.savable.issuperset(buffers):
+                size, stop = max(size, 0), time_of[index]
                 spared = gain[index], flops[index]
-                candidates.append(
-                    Candidate(
-                        index, buffers, max(size, 0), *spared, start, time_of[index]
-                    )
-                )
+                candidates.append(Candidate(index, buffers, size, *spared, start, stop))
         candidates.sort(key=lambda candidate: -candidate.gain / (candidate.size or 1))
         return candidates, parent_of
 
     def __call__(self, estimate: Estimate, flops_only: bool) -> list[Candidate]:
-        """The redone ops that could be saved instead, with no overlap in their gain."""
+        """The best candidates of which no two spare the same recomputation."""
         candidates, parent_of = self._ranked(estimate)
         chosen: dict[OpId, Candidate] = {}
         spoken_for = {self._root}
         for candidate in candidates:
-            if (index := candidate.op) in spoken_for or (
-                flops_only and not candidate.flops
-            ):
+            index = candidate.op
+            if index in spoken_for or (flops_only and not candidate.flops):
                 continue
             path = []
             while index not in spoken_for:

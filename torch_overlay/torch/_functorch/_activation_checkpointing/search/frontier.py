@@ -1,22 +1,20 @@
 """Search for the plans that trade peak memory against recomputation best.
 
-The search does not look at the limit. It builds one frontier for the graph, and a limit
-then picks from it, so a lower limit can never give a higher peak. The *frontier* is the
-plans that no other beats in both peak and cost. They come from four sources:
+The search builds one frontier for the graph without looking at the limit. A limit then
+picks from it, so a lower limit never gives a higher peak. Plans come from four sources:
 
 1. The partitioner's default plan, which is the frontier's upper end.
-2. A sweep of target peaks. At each, the knapsack fills the room above two plans: the
-   cut points of the lowest peak, and the partitioner's leanest min-cut, evicted down to
-   fit.
+2. A sweep of target peaks. Two plans are filled up to each target: the cut points with
+   the lowest peak, and the ``aggressive_recomputation`` min-cut, evicted to fit.
 3. Local search: single changes to the plans found so far, while an allowance of work
    lasts. On a small graph this runs until nothing improves.
-4. The plan that saves every matmul and nothing else, evicted down a little at a time.
-   The knapsack solvers' plans are of this kind.
+4. The plan that saves every matmul and nothing else, evicted a little at a time. The
+   knapsack solvers' plans are of this kind.
 
-Between two of those plans, a limit bisects: the lower plan is filled, and the higher is
-evicted. On a large graph, where no one choice matters much, that does as well alone. So
-it starts from the cut points and the default plan, and sources 2 to 4 wait for a limit
-that the cut points do not meet.
+A limit that falls between two plans bisects the gap, filling the lower plan and
+evicting from the higher. On a large graph no single choice matters much, so it is
+enough to bisect between the cut points and the default plan. Sources 2 to 4 then run
+only for a limit that the cut points do not meet.
 """
 
 import bisect
@@ -31,9 +29,8 @@ from .cuts import CutPoints
 from .fill import accept_candidates, CandidateFinder
 
 
-# The cut points' own estimate is rough, so cuts are made for these multiples of the
-# lowest peak that it promises, and the simulator picks among them.
-# The lowest is nearly always among the first few.
+# ``CutPoints`` estimates peaks only roughly, so make cuts for these multiples of its
+# lowest peak, and simulate each. The true lowest is nearly always in the first group.
 _LOW_CUT_PEAKS, _HIGH_CUT_PEAKS = (1, 1.02, 1.05), (1.1, 1.2, 1.4, 1.7, 2, 3, 5)
 # A fill or an eviction moves the peak, which the next round sees. Each round costs one
 # simulation, and later ones seldom change anything.
@@ -41,20 +38,19 @@ _FILL_ROUNDS = 3
 _EVICTION_ROUNDS = 4
 # These narrow the gap between two plans of the frontier to 3% of itself.
 _BISECTIONS = 5
-# A graph of this many ops is large. Its one wide gap is narrowed to this share of the
-# peak.
+# A graph of this many ops is large. Bisection there ends at this share of the peak.
 _LARGE_GRAPH, _NARROW_GAP = 2500, 0.04
 # Cost falls steeply just above the lowest peak, so this power crowds the targets there.
 _SWEEP_SKEW = 1.5
-# A simulation is linear in the graph. Dividing these by the number of ops gives each of
-# sources 2 to 4 about the same time on any graph, with no clock to make plans vary.
+# A simulation takes time linear in the graph. Dividing these by the number of ops gives
+# sources 2 to 4 about the same time on any graph. A clock would make plans vary.
 _SWEEP_WORK = 32_000
 _LOCAL_SEARCH_WORK = 300_000
 _EVICTION_WORK = 128_000
 
 
 class _Gap(NamedTuple):
-    """Two plans, and the peak above which a better one between them is looked for."""
+    """Two plans. Bisection tries the peaks from ``floor`` up to that of ``above``."""
 
     below: Estimate
     above: Estimate
@@ -66,13 +62,13 @@ class PeakSearch:
         self,
         graph: MemoryGraph,
         default_plan: Buffers,
-        lean_plan: Callable[[], Buffers],
+        aggressive_plan: Callable[[], Buffers],
         other_calls: float = 0,
         effort: int = 1,
     ) -> None:
         """``effort`` multiplies the local search's allowance of work."""
         self.graph, self._effort = graph, effort
-        self._lean_plan = lean_plan
+        self._aggressive_plan = aggressive_plan
         self._time = sum(op.cost for op in graph.ops)  # with nothing redone
         self.estimate = Simulator(graph, other_calls)
         self._candidates = CandidateFinder(graph)
@@ -80,12 +76,11 @@ class PeakSearch:
         # Peaks ascending and costs descending; all peaks are below the default's.
         self._frontier: list[Plan] = []
         self._searched = False
-        self._is_large = len(graph.ops) >= _LARGE_GRAPH and bool(
-            graph.ops_in(Phase.FORWARD)
-        )
-        # Only the wide gap is the same object for every limit, and so met again.
+        self._has_forward = bool(graph.ops_in(Phase.FORWARD))
+        self._is_large = self._has_forward and len(graph.ops) >= _LARGE_GRAPH
+        # On a large graph every limit bisects the same gap, so cache the halves. Evict
+        # from the default plan: with no sweep, no other plan comes from a min-cut.
         self._halve_wide = functools.cache(
-            # With no sweep, only the default plan has the min-cut's choices.
             lambda gap: self._halve(gap, self._whole_range.above)
         )
 
@@ -113,7 +108,7 @@ class PeakSearch:
         frontier[start:end] = [self._as_plan(estimate)]
 
     def _fill(self, estimate: Estimate, limit: int) -> Estimate:
-        """Use the room under ``limit``. Each round sees the room that the last made."""
+        """Save more, up to ``limit``. Ops with FLOPs get the room first."""
         other_calls = self.estimate.other_calls
         for flops_only in (True, False):
             margin = 0
@@ -123,9 +118,8 @@ class PeakSearch:
                 taken = accept_candidates(candidates, estimate, room, other_calls)
                 if not taken:
                     break
-                filled = self.estimate(
-                    estimate.saved.union(*(o.buffers for o in taken))
-                )
+                saved = estimate.saved.union(*(c.buffers for c in taken))
+                filled = self.estimate(saved)
                 if filled.peak > limit:
                     margin += filled.peak - limit
                 else:
@@ -139,8 +133,8 @@ class PeakSearch:
             memory, order = estimate.backward.memory, estimate.backward.order
             if (excess := estimate.peak - limit) <= 0 or not order:
                 break
-            # Dropping what is read before the peak would only have it rebuilt by then.
-            # That still helps if other calls hold it too.
+            # A buffer that is read before the peak would be recomputed by then, so
+            # evicting it does not help, unless other calls hold it too.
             before = [] if other_calls else order[: memory.index(max(memory)) + 1]
             read = self.graph.pinned.union(*(self.graph.ops[i].inputs for i in before))
             prices = {
@@ -164,18 +158,17 @@ class PeakSearch:
         """Plans that save only cut points, the lowest first."""
         lowest = self._cuts.lowest_peak
         plans = [self._cuts.plan(lowest * factor) for factor in factors] + [frozenset()]
-        bases = (
-            self.estimate(plan) for plan in dict.fromkeys(plans) if plan is not None
-        )
+        bases = (self.estimate(p) for p in dict.fromkeys(plans) if p is not None)
         return sorted(bases, key=lambda base: base.peak)
 
     def _sweep(self) -> None:
         base, *_ = bases = self._bases(*_LOW_CUT_PEAKS, *_HIGH_CUT_PEAKS)
-        lean = self.estimate(self._lean_plan())
-        # The min-cut redoes costly ops that it does not know, such as CPU attention.
-        candidates = self._candidates(lean, flops_only=True)
-        no_flops = self.estimate(lean.saved.union(*(o.buffers for o in candidates)))
-        for estimate in (*bases, lean, no_flops):
+        min_cut = self.estimate(self._aggressive_plan())
+        # The min-cut recomputes costly ops that it does not list, like CPU attention.
+        candidates = self._candidates(min_cut, flops_only=True)
+        costly = (candidate.buffers for candidate in candidates)
+        no_flops = self.estimate(min_cut.saved.union(*costly))
+        for estimate in (*bases, min_cut, no_flops):
             self._consider(estimate)
         targets = min(max(_SWEEP_WORK // len(self.graph.ops), 4), 16)
         span = max(self.peak(self.default) - 1 - base.peak, 0)
@@ -183,8 +176,8 @@ class PeakSearch:
             base.peak + int(span * (i / targets) ** _SWEEP_SKEW)
             for i in range(targets + 1)
         }
-        evicted: Estimate | None = lean
-        for limit in sorted(limits | {lean.peak, no_flops.peak}, reverse=True):
+        evicted: Estimate | None = min_cut
+        for limit in sorted(limits | {min_cut.peak, no_flops.peak}, reverse=True):
             evicted = evicted and self._evict(evicted, limit)
             for start in filter(None, (base, evicted)):
                 self._consider(self._fill(start, limit))
@@ -200,7 +193,7 @@ class PeakSearch:
             evicted = self._evict(evicted, evicted.peak - decrement)
 
     def _changes(self, plan: Plan) -> Iterator[Buffers]:
-        """Drop one op's results, add another's, or move a saved result one op on."""
+        """Neighbouring plans: drop or add one op's results, or move them by one op."""
         graph = self.graph
         redone = self.estimate(plan.saved).redone
         for op in (graph.ops[index] for index in redone):
@@ -218,7 +211,7 @@ class PeakSearch:
     def _local_search(self) -> None:
         allowance = self._effort * _LOCAL_SEARCH_WORK // len(self.graph.ops)
         if allowance < len(self.default.saved):
-            return  # too few to go once round a plan
+            return  # too few tries to change each saved buffer once
         tried: set[Buffers] = set()
         explored: set[Plan] = set()
         while plan := next(
@@ -233,6 +226,7 @@ class PeakSearch:
                     self._consider(self.estimate(saved))
 
     def _halve(self, gap: _Gap, richer: Estimate) -> tuple[_Gap, _Gap]:
+        """Find a plan for the middle of ``gap``, and return the gaps on either side."""
         below, above, floor = gap
         probe = (floor + above.peak) // 2
         starts = filter(None, (below, self._evict(richer, probe)))
@@ -253,7 +247,7 @@ class PeakSearch:
         return _Gap(lowest, default, lowest.peak)
 
     def sparest(self) -> Plan:
-        """Cut points alone: a low peak, with none of the room under it filled."""
+        """The lowest plan that saves only cut points, with no fill."""
         return self._as_plan(self._low_base)
 
     def low(self) -> Plan:
@@ -264,7 +258,7 @@ class PeakSearch:
 
     def frontier(self) -> list[Plan]:
         """From the lowest peak that was found up to the default plan."""
-        if not self._searched and self.graph.ops_in(Phase.FORWARD):
+        if not self._searched and self._has_forward:
             self._searched = True
             self._sweep()
             self._local_search()
@@ -275,8 +269,8 @@ class PeakSearch:
         """The cheapest plan found whose peak is at most ``limit``."""
         if limit >= self.peak(self.default):
             return self.default
-        # The probes depend on the limit only through the side taken, which keeps the
-        # peak monotone in the limit.
+        # The limit only picks which half to enter, never the peaks that are tried. That
+        # keeps the peak monotone in the limit.
         if self._is_large and limit >= self.peak(self.low()):
             gap = self._whole_range
             while gap.above.peak - gap.floor > max(_NARROW_GAP * gap.floor, 1):
