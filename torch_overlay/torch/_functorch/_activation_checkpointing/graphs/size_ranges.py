@@ -1,23 +1,17 @@
-"""The sizes that a plan is made for, and the guards that keep larger ones from it.
+"""The sizes that a plan is made for, and the guards that hold calls to those sizes.
 
 A graph with dynamic shapes is planned for sizes somewhat above the current ones, so
 that it seldom recompiles. The guards then bound the number of elements of its tensors,
 not its symbols: a short, wide batch can share a plan with a long, narrow one.
 """
 
-from __future__ import annotations
-
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import sympy
+from torch.fx import Graph
 
 from .nodes import view_source
 from .sizes import Sizes, tensors_of
-
-
-if TYPE_CHECKING:
-    from torch.fx import Graph
 
 
 def bytes_by_growth(graph: Graph, sizes: Sizes) -> dict[sympy.Expr, int]:
@@ -29,10 +23,8 @@ def bytes_by_growth(graph: Graph, sizes: Sizes) -> dict[sympy.Expr, int]:
                 if not isinstance(numel := value.numel(), int):
                     expr = numel.node.expr
                     unbacked = expr.free_symbols - sizes.values.keys()
-                    expr = expr.xreplace(
-                        {s: sympy.Integer(sizes.of(s)) for s in unbacked}
-                    )
-                    if expr.free_symbols:
+                    numbers = {s: sympy.Integer(sizes.of(s)) for s in unbacked}
+                    if (expr := expr.xreplace(numbers)).free_symbols:
                         size = sizes.of(expr) * value.dtype.itemsize
                         totals[expr.as_coeff_Mul()[1]] += size
     return {expr: size for expr, size in totals.items() if size}
@@ -54,15 +46,11 @@ class SizeRange:
         return any(self.current.upper_bound(s) is None for s in self._fixed)
 
     def at(self, wanted: dict[sympy.Symbol, int]) -> Sizes | None:
-        """Those sizes, unless the graph is not valid for them."""
-        values = {
-            symbol: size
-            if symbol in self._fixed
-            else min(
-                wanted.get(symbol, size), self.current.upper_bound(symbol) or 2**62
-            )
-            for symbol, size in self.current.values.items()
-        }
+        """The sizes nearest to ``wanted``; None if they fail the graph's guards."""
+        values = dict(self.current.values)
+        for symbol in values.keys() - self._fixed:
+            size = wanted.get(symbol, values[symbol])
+            values[symbol] = min(size, self.current.upper_bound(symbol) or size)
         changed = {s for s in values if values[s] != self.current.values[s]}
         if not changed:
             return self.current
@@ -74,18 +62,18 @@ class SizeRange:
         return Sizes(self._graph, values)
 
     def grown(self, share: float) -> Sizes | None:
-        """This share of the way from the current sizes to the next powers of two."""
-        return self.at(
-            {
-                symbol: size + int(share * ((1 << (size - 1).bit_length()) - size))
-                for symbol, size in self.current.values.items()
-            }
-        )
+        """The sizes ``share`` of the way from the current to the next powers of 2."""
+        wanted = {
+            symbol: size + int(share * ((1 << (size - 1).bit_length()) - size))
+            for symbol, size in self.current.values.items()
+        }
+        return self.at(wanted)
 
     def guard_above(self, sizes: Sizes, peak: int, slack: int) -> None:
-        """Admit only sizes at which a plan takes ``slack`` more than its ``peak``."""
+        """Guard against sizes that raise a plan's ``peak`` by more than ``slack``."""
         totals = bytes_by_growth(self._graph, sizes)
-        # Half of the slack goes to tensors so small that it lets them grow far more.
+        # Half of the slack is set aside for the small tensors. They can then grow many
+        # times over, and seldom cause a recompile.
         small = {expr for expr, size in totals.items() if size * len(totals) < peak}
         spare = slack / 2 if small else slack
         for expr, size in totals.items():
@@ -102,17 +90,16 @@ class SizeRange:
         return not self._beyond(sizes)
 
     def guard_beyond(self, sizes: Sizes) -> None:
-        """Leave the calls within ``sizes`` to the plan that was made for them."""
+        """Guard against calls within ``sizes``, which have a plan of their own."""
         expr = self._beyond(sizes)[0]
         if not expr.free_symbols <= self._fixed:
             self.current.require(sympy.Gt(expr, sizes.of(expr)))
 
     def guard_below(self) -> None:
-        """Leave batches of half the size to another plan, which can redo less."""
+        """Guard against batches under half this size, which can recompute less."""
         totals = bytes_by_growth(self._graph, self.current)
         expr = max(totals, key=totals.__getitem__)
         actual = int(expr.xreplace(self.current.hints))
-        if self._fixed.isdisjoint(expr.free_symbols) and actual == self.current.of(
-            expr
-        ):
+        is_fixed = not self._fixed.isdisjoint(expr.free_symbols)
+        if not is_fixed and actual == self.current.of(expr):
             self.current.require(sympy.Ge(expr, actual // 2))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from typing import Any, NamedTuple, TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch._guards import detect_fake_mode
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
     free_unbacked_symbols,
@@ -18,11 +19,7 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.utils import _pytree as pytree
 
 
-if TYPE_CHECKING:
-    from torch.fx import Graph, Node
-
-
-# What the partitioner takes a data-dependent size to be, for want of any bound.
+# The value that the partitioner, too, assumes for a data-dependent size with no bound.
 GUESSED_SIZE = 4096
 # An upper bound beyond this only says that the size fits an integer type.
 _NO_BOUND = 2**31 - 2
@@ -48,9 +45,9 @@ class TensorSpec(NamedTuple):
         sizes = (size for size, step in zip(self.shape, self.stride) if step)
         return math.prod(sizes) * self.dtype.itemsize
 
-    def empty(self, device: torch.device | str | None = None) -> torch.Tensor:
-        options: Any = {"dtype": self.dtype, "device": device or self.device}
-        return torch.empty_strided(self.shape, self.stride, **options)
+    def empty(self) -> torch.Tensor:
+        shape, stride, dtype, device = self
+        return torch.empty_strided(shape, stride, dtype=dtype, device=device)
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
@@ -79,12 +76,12 @@ class Sizes:
         self.hints = (
             getattr(self.shape_env, "var_to_val", {}) if hints is None else hints
         )
-        # The sizes that the inputs decide.
+        # The symbols in the inputs' shapes.
         self.values: dict[sympy.Symbol, int] = {}
-        # Those that depend on data, and those among them that had to be guessed.
+        # The symbols that depend on data, and the ones among them with no known bound.
         self._data_dependent: dict[sympy.Symbol, int] = {}
         self.guessed: set[sympy.Symbol] = set()
-        # If set, the value of them all, even one whose op was merged with its twin.
+        # If not 0, the value of every data-dependent symbol that has no hint.
         self._unhinted = 0
         self._known: dict[sympy.Expr, int] = {}
         # By the identity of a node's value, which the copies of a graph share.
@@ -102,7 +99,7 @@ class Sizes:
 
     @functools.cached_property
     def marked(self) -> set[sympy.Symbol]:
-        """Those given a range with ``mark_dynamic``, which no guard may narrow."""
+        """The symbols with a range from ``mark_dynamic``. No guard may narrow that."""
         return {
             symbol
             for tracked in getattr(self.shape_env, "tracked_fakes", None) or ()
@@ -158,7 +155,7 @@ class Sizes:
         return self._known[expr]
 
     def least(self, size: sympy.Expr) -> int:
-        """The lowest value that a guard may demand of ``size``: that of this call."""
+        """The largest n for which a guard may require ``size >= n``."""
         ranges = self.shape_env.var_to_range
         lowest = {s: ranges[s].lower for s in self.marked}
         return int(size.xreplace(lowest).xreplace(self.hints))
@@ -174,19 +171,19 @@ class Sizes:
         return TensorSpec(shape, stride, tensor.dtype, tensor.device)
 
     def spec_of_value(self, value: torch.Tensor) -> TensorSpec:
-        """Like ``spec``, but remembered. That keeps ``value`` alive."""
+        """Like ``spec``, but cached. The cache keeps ``value`` alive."""
         if (known := self._specs.get(id(value))) is None:
             known = self._specs[id(value)] = value, self.spec(value)
         return known[1]
 
     def allocated(self, nbytes: int, device: torch.device) -> int:
-        """What a block of ``nbytes`` takes from the device that is limited."""
+        """The bytes that an allocation takes on the limited device; 0 on any other."""
         if device.type != self.device:
             return 0
         block = 1 if device.type == "cpu" else _BLOCK_BYTES
         return -(-nbytes // block) * block
 
     def bytes_of(self, node: Node) -> int:
-        """What the node's results would take from that device, if none is a view."""
+        """The bytes that the node's results are allocated, if none is a view."""
         specs = map(self.spec_of_value, tensors_of(node))
         return sum(self.allocated(spec.nbytes, spec.device) for spec in specs)

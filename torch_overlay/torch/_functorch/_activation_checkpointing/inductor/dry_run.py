@@ -10,7 +10,7 @@ import ast
 import contextlib
 import functools
 import weakref
-from typing import Any, NamedTuple, TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -18,12 +18,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..graphs.sizes import Sizes
 from ..kernels.calls import KernelCall
 from ..kernels.workspace import kernel_usage
-
-
-if TYPE_CHECKING:
-    from ..graphs.sizes import Sizes
 
 
 class Wrapper(NamedTuple):
@@ -32,7 +29,7 @@ class Wrapper(NamedTuple):
 
 
 class _Nothing:
-    """In place of a compiler, a kernel or a check: any use of it does nothing."""
+    """Stands in for a compiler, a kernel or an assertion. Using it does nothing."""
 
     def __getattr__(self, name: str) -> _Nothing:
         return self
@@ -50,7 +47,7 @@ def _reinterpret(tensor: Any, shape: Any, stride: Any, offset: int = 0) -> torch
 
 
 def _stand_in(name: str) -> Any:
-    """What a wrapper gets for a helper that would reach past the dispatcher."""
+    """A replacement for a helper of the wrapper's that bypasses the dispatcher."""
     if name.startswith("empty_strided_") and "p2p" not in name:
         return functools.partial(_allocate, name.split("_")[2])
     if name == "reinterpret_tensor":
@@ -66,12 +63,8 @@ def _load(wrapper: Wrapper) -> Any:
     scope: dict[str, Any] = {"__name__": "dry_run"}
     for statement in ast.parse(wrapper.source).body:
         exec(compile(ast.Module([statement], []), "<dry run>", "exec"), scope)
-        if isinstance(statement, (ast.Assign, ast.ImportFrom)):
-            targets = getattr(statement, "targets", None) or statement.names  # type: ignore[union-attr]
-            for target in targets:
-                name = getattr(target, "id", None) or getattr(target, "asname", None)
-                name = name or getattr(target, "name", "")
-                scope[name] = _stand_in(name) or scope.get(name)
+        for name, value in scope.items():
+            scope[name] = _stand_in(name) or value
     scope.update(wrapper.constants)
     return scope["call"]
 
@@ -141,6 +134,6 @@ class DryRun(TorchDispatchMode):
         return sum(self._bytes.get(key, 0) for key in keys)
 
     def take_peak(self) -> int:
-        """The most that was held since the last call."""
+        """The most bytes held since the last ``take_peak``."""
         peak, self._peak = self._peak, self.held
         return peak

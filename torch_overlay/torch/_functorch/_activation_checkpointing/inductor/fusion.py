@@ -1,24 +1,14 @@
-"""Foresee which results Inductor stores, and which it computes inside their users.
+"""Predict which results Inductor stores, and which it computes inside their users.
 
-This only has to rank plans, thousands of times. ``schedule`` has the last
-word.
+The prediction only ranks plans. ``schedule`` checks the chosen one by lowering it.
 """
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import torch
 from torch._functorch.partitioners import get_aten_target, get_default_op_list
+from torch.fx import Node
 
 from ..graphs.nodes import is_tensor
-from ..memory_model.graph import Fusion, OpId, Phase
-
-
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-    from ..memory_model.graph import BufferId, MemoryGraph
+from ..memory_model.graph import BufferId, Fusion, MemoryGraph, OpId, Phase
 
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -33,8 +23,8 @@ _SCATTERS = (
     *(aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate),
     *(aten.index_put, aten.scatter_add),
 )
-# Inductor stores a result with several users if it reads more buffers than this, or,
-# on the CPU, if it takes one of the costly ops. With one user it allows more reads.
+# Inductor stores a result with several users if it reads more than _SHARED_READS
+# buffers or, on the CPU, uses a costly op. It stores any that passes _MOST_READS.
 _SHARED_READS, _MOST_READS = 4, 8
 _COSTLY_ON_CPU = (aten.exp, aten.log, aten.sigmoid, aten.tanh)
 
@@ -97,7 +87,7 @@ def predict_fusion(graph: MemoryGraph, op_nodes: list[Node]) -> list[Fusion]:
         Fusion(
             inlined_in_forward=index in in_forward,
             inlined_in_backward=index in in_backward,
-            # Its lowering asks for a buffer, which only the fusion of kernels removes.
+            # A random op is lowered to a buffer, which only fusing kernels can remove.
             only_if_adjacent=get_aten_target(node) is prims.inductor_random,
             is_loop=index in rules.loops,
             in_place=index in rules.pointwise or get_aten_target(node) in _SCATTERS,

@@ -46,7 +46,7 @@ class _OrderKeepingChoices:
         return getattr(self._choices, name)
 
     def _stores_early(self, scheduler: Any, a: Any, b: Any) -> bool:
-        """Whether the later loop's results would be held across an extern kernel."""
+        """Whether fusing would keep the later loop's results alive across a matmul."""
         first, second = sorted((a, b), key=lambda node: node.min_order)
         rank = functools.partial(bisect.bisect, self._extern_places(scheduler))
         is_across = rank(first.max_order) < rank(second.min_order)
@@ -64,10 +64,10 @@ class _OrderKeepingChoices:
 
 
 def _keep_matmuls_in_place(graph: torch.fx.Graph) -> None:
-    """Inductor moves a matmul to the add that uses it, keeping its operands alive.
+    """Stop Inductor from merging a matmul into a much later add, as an ``addmm``.
 
-    For a weight that is used twice, that add comes a whole layer or a whole tower
-    later.
+    The matmul's operands would stay alive until then. The two gradients of a weight
+    that is used twice are added a whole layer or more apart.
     """
     aten = torch.ops.aten
     matmuls = graph.find_nodes(op="call_function", target=aten.mm.default)
@@ -86,7 +86,7 @@ def _keep_matmuls_in_place(graph: torch.fx.Graph) -> None:
 def mark_passes(
     forward: torch.fx.GraphModule, backward: torch.fx.GraphModule, is_planned: bool
 ) -> None:
-    """Tell ``planned_order`` of two passes that were cut under a budget or a limit.
+    """Mark a forward and a backward, cut under a budget or limit, for planned_order.
 
     The marks go on the modules because a backward is compiled later, when it first
     runs. ``is_planned`` says whether the peak planner chose what they save.
@@ -104,8 +104,8 @@ def planned_order(module: torch.fx.GraphModule) -> Iterator[None]:
             _keep_matmuls_in_place(module.graph)
             module.recompile()
         if keeps_draws:
-            # Inductor reorders kernels to save memory, which depends on the plan. Each
-            # random op would then get other numbers from the generator.
+            # Inductor's reordering depends on what is saved. If it swapped two random
+            # ops, they would draw other numbers than under the default plan.
             options = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
             stack.enter_context(torch._inductor.config.patch(options))
         if keeps_order or keeps_draws:

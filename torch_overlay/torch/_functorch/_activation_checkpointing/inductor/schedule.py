@@ -5,9 +5,7 @@ every release. So nothing is imitated: both passes are lowered, as far as their 
 wrappers. No kernel is compiled. ``dry_run`` then follows the wrappers' allocations.
 """
 
-from __future__ import annotations
-
-from typing import Any, TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch._dynamo.utils import preserve_rng_state
@@ -15,22 +13,18 @@ from torch._functorch import config, partitioners
 from torch._functorch._aot_autograd.graph_compile import collect_fw_donated_buffer_idxs
 from torch._functorch.partitioners import raise_getitems
 from torch._inductor.virtualized import V
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 
 from ..constraints import repair_plan
 from ..graphs.nodes import is_tensor
 from ..graphs.partitioner import is_tangent
+from ..graphs.planning_graph import PlanningGraph
+from ..graphs.sizes import Sizes
+from ..memory_model.graph import MemoryGraph
 from ..memory_model.plan import Footprint
 from .dry_run import DryRun, Wrapper
 from .order import mark_passes, planned_order
-
-
-if TYPE_CHECKING:
-    from torch.fx import GraphModule, Node
-
-    from ..graphs.planning_graph import PlanningGraph
-    from ..graphs.sizes import Sizes
-    from ..memory_model.graph import MemoryGraph
 
 
 def _inputs(module: GraphModule) -> list[Node]:
@@ -63,7 +57,7 @@ def _split(
 def _lower(
     module: GraphModule, inputs: list[Any], visible: int, donated: list[int] | None
 ) -> tuple[Wrapper, list[Any]]:
-    """The wrapper, and its outputs. The first ``visible`` have to keep their strides.
+    """The wrapper and its outputs, of which the first ``visible`` keep their strides.
 
     ``donated`` lists the inputs that a backward may overwrite; it is None in a forward.
     """
@@ -108,7 +102,7 @@ def _with_strides_of(value: Any, output: Any) -> Any:
 
 
 class InductorSchedule:
-    """One plan, lowered once. Its footprint can then be had at any sizes."""
+    """One plan, lowered once. Its footprint can then be computed for any sizes."""
 
     def __init__(self, joint: PlanningGraph, plan: list[Node]) -> None:
         joint = joint.copy()
@@ -129,19 +123,17 @@ class InductorSchedule:
         self._arguments = _values(_inputs(forward)), _values(wanted)
         donated = []
         if config.donated_buffer:
+            tensors = [
+                n if is_tensor(n) and not is_tangent(n) else None for n in wanted
+            ]
             donated = collect_fw_donated_buffer_idxs(
                 self._arguments[0],
                 _values(outputs[:results]),
                 _values(_outputs(backward)),
-                _values(
-                    [n if is_tensor(n) and not is_tangent(n) else None for n in wanted]
-                ),
+                _values(tensors),
             )
         options = {"triton.autotune_at_compile_time": False, "trace.enabled": False}
-        with (
-            preserve_rng_state(),
-            torch._inductor.config.patch(options),
-        ):
+        with preserve_rng_state(), torch._inductor.config.patch(options):
             with planned_order(forward):
                 self._forward, laid_out = _lower(
                     forward, self._arguments[0], results, None

@@ -1,24 +1,19 @@
-"""A kernel's call, with shapes in place of tensors. A graph has few distinct ones."""
+"""An op and its arguments, with a ``TensorSpec`` for each tensor, as a cache key."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from ..graphs.sizes import TensorSpec
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from ..graphs.sizes import Sizes
+from ..graphs.sizes import Sizes, TensorSpec
 
 
 _ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 _PLAIN = (int, float, complex, str, type(None), torch.device, *_ENUMS)
-# In place of an argument that cannot be made up, such as a generator or a subgraph.
+# Stands for an argument that a probe cannot make up, such as a generator or a subgraph.
 UNKNOWN = object()
 
 
@@ -28,6 +23,12 @@ def _map(fn: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return tuple((key, _map(fn, item)) for key, item in value.items())
     return fn(value)
+
+
+def _flatten(value: Any) -> list[Any]:
+    found: list[Any] = []
+    _map(found.append, value)
+    return found
 
 
 class KernelCall(NamedTuple):
@@ -50,7 +51,7 @@ class KernelCall(NamedTuple):
             if isinstance(value, torch.SymInt):
                 return sizes.of(value)
             if isinstance(value, torch.SymFloat):
-                return 0.5  # no size depends on it
+                return 0.5  # any value will do, since no shape depends on a float
             return value if isinstance(value, _PLAIN) else UNKNOWN
 
         return cls(target, *(_map(describe, part) for part in (args, kwargs, results)))
@@ -67,17 +68,13 @@ class KernelCall(NamedTuple):
         )
 
     def arguments(self) -> list[Any]:
-        found: list[Any] = []
-        _map(found.append, (self.args, [value for _, value in self.kwargs]))
-        return found
+        return _flatten((self.args, [value for _, value in self.kwargs]))
 
     def operands(self) -> list[TensorSpec]:
         return [value for value in self.arguments() if isinstance(value, TensorSpec)]
 
     def outputs(self) -> list[TensorSpec]:
-        found: list[Any] = []
-        _map(found.append, self.results)
-        return [value for value in found if isinstance(value, TensorSpec)]
+        return [v for v in _flatten(self.results) if isinstance(v, TensorSpec)]
 
     def traffic(self) -> int:
         """The bytes read and written, if each is touched once."""

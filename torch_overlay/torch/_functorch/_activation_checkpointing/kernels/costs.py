@@ -1,14 +1,13 @@
-"""The time that an op takes, by a model with no clock in it, so that plans repeat."""
-
-from __future__ import annotations
+"""Estimate an op's time from its shapes. Nothing is timed, so plans are repeatable."""
 
 import contextlib
 import functools
 import math
 import re
-from typing import Any, NamedTuple, TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
+from torch.fx import Node
 from torch.utils.flop_counter import flop_registry
 
 from ..graphs.nodes import subgraphs
@@ -16,35 +15,32 @@ from ..graphs.sizes import Sizes, TensorSpec
 from .calls import KernelCall
 
 
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-
 class _Rates(NamedTuple):
-    flops: float  # a second, in matmuls of 32 bits
-    half_flops: float  # the same in 16 bits
-    traffic: float  # bytes a second
-    launch: float  # seconds a kernel
-    # Elements a second, of what is slow even when it is fused and moves no bytes.
+    flops: float  # per second, in 32-bit matmuls
+    half_flops: float  # per second, in 16-bit matmuls
+    traffic: float  # bytes per second
+    launch: float  # seconds per kernel
+    # Elements per second, for the kinds of op that are slow even when they are fused.
     transcendental: float
     gathered: float
     random: float
-    # Inductor's C++ takes as long to store a dropout mask as to draw it again.
+    # Infinite on a CPU, where Inductor stores a dropout mask no faster than it draws
+    # the mask again, so that recomputing one costs nothing extra.
     fused_random: float
 
 
-# Only the ratios within a row decide a plan. The first is one core of a server, and the
-# second is what an H100 sustains: about 60% of its data sheet's rates.
+# Only the ratios among a device's rates affect a plan. _CPU is one core of a server.
+# _ACCELERATOR is about 60% of the rates on an H100's data sheet.
 _CPU = _Rates(70e9, 70e9, 16e9, 4e-6, 1e9, 0.5e9, 0.08e9, math.inf)
 _ACCELERATOR = _Rates(40e12, 600e12, 2e12, 4e-6, 2e12, 1e12, 0.4e12, 0.4e12)
-# A loop that is fused into its user moves no bytes of its own, but still computes. That
-# is priced at this share of writing its result.
+# An op that is fused into its user reads and writes no memory, but still computes. It
+# is priced at this fraction of the time that writing its result would take.
 _FUSED_SHARE = 0.1
 _TRANSCENDENTAL = re.compile(
     r"\.(exp|expm1|log|log1p|sin|cos|erf|tanh|sigmoid)\.|softmax|softplus|[gs][ei]lu|mish"
 )
 _GATHERING = re.compile(r"\.(_unsafe_index|gather)\.|upsample|max_pool|grid_sampler")
-# An op of unknown insides is priced as a matmul with at least this inner dimension.
+# A custom op is priced as a matmul with at least this inner dimension.
 _OPAQUE_WIDTH = 1024
 
 
@@ -57,7 +53,7 @@ def _attention_flops(operands: list[TensorSpec], heads_first: bool) -> int | Non
 
 
 def _flops_by_kind(call: KernelCall) -> int:
-    """For an op that has no formula, or whose formula refuses these arguments."""
+    """Guess from the op's name, where ``flop_registry`` has no formula that applies."""
     name, operands, outputs = str(call.target), call.operands(), call.outputs()
     matrices = [spec.shape for spec in operands if len(spec.shape) > 1]
     if not outputs or not operands:
@@ -82,11 +78,11 @@ def _flops_by_kind(call: KernelCall) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def call_flops(call: KernelCall) -> int:
-    """The FLOPs in matmul-like work. An opaque op is never taken for cheap."""
+    """The FLOPs in matmul-like work. A custom op is assumed to be expensive."""
     if formula := flop_registry.get(getattr(call.target, "overloadpacket", None)):
         shapes = call.map(lambda v: torch.Size(v.shape) if type(v) is TensorSpec else v)
         with contextlib.suppress(Exception):
-            kwargs: Any = dict(shapes.kwargs)
+            kwargs = dict(shapes.kwargs)
             return int(formula(*shapes.args, **kwargs, out_val=shapes.results))
     return _flops_by_kind(call)
 
@@ -119,7 +115,7 @@ def _element_seconds(call: KernelCall, rates: _Rates, fused: bool) -> float:
 def call_seconds(call: KernelCall, flops: int, fused: bool) -> float:
     rates = _CPU if call.device().type == "cpu" else _ACCELERATOR
     is_half = any(spec.dtype.itemsize <= 2 for spec in call.operands()[:1])
-    # Attention is tagged as random, but its FLOPs are what it costs.
+    # FLOPs come first, since attention is tagged as a random op.
     arithmetic = flops / (rates.half_flops if is_half else rates.flops)
     arithmetic = arithmetic or _element_seconds(call, rates, fused)
     if fused:

@@ -1,44 +1,37 @@
-"""Run one kernel on the real device, to see what no table could know about it.
+"""Run one kernel on the real device, to measure its workspace or its time.
 
 The operands are made up: integers are 0, which is a valid index, and floats are 0.5,
 which is a valid probability. The kernel runs in a thread of its own, where none of the
 compiler's modes, and no profiler of the user's, is active.
 """
 
-from __future__ import annotations
-
 import itertools
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
 from ..graphs.nodes import is_collective
 from ..graphs.sizes import TensorSpec
-from .calls import UNKNOWN
+from .calls import KernelCall, UNKNOWN
 from .cpu_events import start_recording, stop_recording
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from .calls import KernelCall
 
 
 log = logging.getLogger(__name__)
 
-# On made-up data, these would give other shapes or fail a check on the device.
+# On made-up data, ops with these tags give other shapes or trip a device-side assert.
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _TIMED_RUNS = 5
 
 
 class Usage(NamedTuple):
-    # The most bytes that it holds at once, beyond its operands and its results.
+    # The most bytes that a kernel holds at once, beyond its operands and its results.
     workspace: int
-    # How much more storage its results keep than their shapes call for.
+    # The bytes by which its results' storages are larger than their shapes need.
     surplus: int = 0
 
 
@@ -58,7 +51,7 @@ def can_probe(call: KernelCall) -> bool:
     if any(len(spec.stride) != len(spec.shape) for spec in call.operands()):
         return False  # sparse
     if not call.is_builtin() and _has_other_ranks():
-        return False  # it may talk to them, and they are not here to answer
+        return False  # a custom op may run a collective, which no other rank joins
     backend = getattr(torch, device.type, None)
     return backend is not None and backend.is_available()
 
@@ -73,11 +66,11 @@ def _made_up(value: Any) -> Any:
 
 
 def _isolated(call: KernelCall, measure: Callable[[Callable[[], Any]], Any]) -> Any:
-    """``measure`` of a function that makes the call; None if the call fails."""
+    """Give ``measure`` a function that runs ``call``. Returns None if that fails."""
     device = call.device()
 
     def run() -> Any:
-        if device.type != "cpu":  # a new thread starts on the first one
+        if device.type != "cpu":  # a new thread starts on device 0
             torch.get_device_module(device).set_device(device)
         made_up = call._replace(results=()).map(_made_up)
         devices = [] if device.type == "cpu" else [device]

@@ -1,42 +1,37 @@
-"""The temporaries that a kernel takes beside its operands and its results.
+"""The workspace that a kernel takes beside its operands and its results.
 
-They are measured, since they depend on the device, the library, the dtype and the
-layout. A call that is too large to run is measured at two smaller sizes. Rules stand in
-only where nothing can run: on a device that is not there, or for an op with effects.
+It is measured, since it depends on the device, the library, the dtype and the layout.
+A call that is too large to run is measured at two smaller sizes and extrapolated. A
+rule of thumb is used only for a call that cannot be probed at all.
 """
 
-from __future__ import annotations
-
 import math
-from typing import Any, TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from ..graphs.nodes import is_collective
 from ..graphs.sizes import TensorSpec
+from .calls import KernelCall
 from .costs import call_flops
 from .probe import can_probe, probe_memory, Usage
 
 
-if TYPE_CHECKING:
-    from .calls import KernelCall
-
-
 # A CPU runs a call of this many bytes and FLOPs in about a tenth of a second. A larger
-# one is cut down to a quarter of that, since it then runs twice.
+# call is shrunk to a quarter of that, since it is then probed at two sizes.
 _CPU_BYTES, _CPU_FLOPS = 2**27, 2**33
-# A size this small is more likely a kernel's width or a dimension's number than a
-# length.
+# An integer up to this is more likely a filter's width or a ``dim`` than a length.
 _SMALL = 8
 
-# Kernels are the same for every graph. The key holds the number of threads.
+# By the call and the number of CPU threads. All graphs share this cache.
 _measured: dict[tuple[KernelCall, int], Usage | None] = {}
 
 
 def _by_rule(call: KernelCall) -> Usage:
     name, operands = str(call.target), call.operands()
     if "attention_backward" in name and call.is_builtin():
-        # It sums dq in float32. Under GQA, it makes dk and dv for every query head.
+        # The kernel sums the query's gradient in float32. With grouped queries, it
+        # also makes the key's and the value's gradients for every query head.
         query, key = operands[1:3]
         grouped = math.prod(key.shape[1:3]) < math.prod(query.shape[1:3])
         rows = math.prod(query.shape[:-1])
@@ -97,9 +92,8 @@ def _extrapolated(call: KernelCall, room: float) -> Usage | None:
     high, low = _measure(small), _measure(smaller)
     if high is None or low is None:
         return None
-    steps = (call.traffic() - small.traffic()) / (
-        small.traffic() - smaller.traffic() or 1
-    )
+    step = max(small.traffic() - smaller.traffic(), 1)
+    steps = (call.traffic() - small.traffic()) / step
     return Usage(*(a + math.ceil(max(a - b, 0) * steps) for a, b in zip(high, low)))
 
 
@@ -108,5 +102,5 @@ def kernel_usage(call: KernelCall, room: float = math.inf) -> Usage:
     if not can_probe(call):
         return _by_rule(call)
     usage = _measure(call) if _is_within(call, room) else None
-    # A call that failed may have run out of memory.
+    # A probe that failed may have run out of memory, so try smaller sizes then too.
     return usage or _extrapolated(call, min(room, call.traffic() / 4)) or _by_rule(call)

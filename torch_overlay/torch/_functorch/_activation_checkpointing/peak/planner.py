@@ -1,4 +1,4 @@
-"""Choose the saved values for the step's peak memory, rather than for their own size.
+"""Choose the saved values by the graph's peak memory, rather than by their own size.
 
 The knapsack solvers bound the bytes that are saved. At a low budget they drop the
 residual stream, the first backward op rebuilds every layer, and the peak can end up
@@ -25,7 +25,7 @@ from .space import PlanSpace
 
 log = logging.getLogger(__name__)
 
-# Tries to find the largest sizes that fit, if the next powers of two do not.
+# How many sizes are tried in search of the largest that fit.
 _SIZE_TRIES = 4
 
 
@@ -69,7 +69,8 @@ class PeakPlanner:
 
         ``floor`` is the lowest estimated peak at the current sizes.
         """
-        # Shares of the way to the next powers of two, and the floor at each.
+        # Interpolate between sizes that fit and sizes that do not. Each is given as a
+        # fraction of the way to the next powers of two, with its lowest peak.
         low, high, share = (0.0, floor), None, 1.0
         for _ in range(_SIZE_TRIES):
             sizes = self.range.grown(share)
@@ -143,13 +144,12 @@ class PeakPlanner:
         return self._for_budget() if limit is None else self._for_limit(limit)
 
     def check_agreed_plan(self, own: Decision, agreed: list[Node]) -> None:
-        """The plan that the ranks agree on saves the least, but may peak higher."""
+        """Warn if the plan that the ranks agreed on passes the limit on this rank."""
         limit = self.joint.settings.peak_limit
         if limit is None or set(agreed) <= set(own.saved):
             return
-        own.peak = self.space.measure(
-            self.space.plan_of(Decision(self.joint, agreed))
-        ).peak
+        plan = self.space.plan_of(Decision(self.joint, agreed))
+        own.peak = self.space.measure(plan).peak
         if own.peak > limit:
             log.warning(
                 "_sync_decision_cross_ranks chose another rank's plan, which peaks at "

@@ -26,27 +26,28 @@ from .ranks import exchanges_plans
 
 log = logging.getLogger(__name__)
 
-# Under Inductor the model is usually within this factor of the real schedule.
+# Under Inductor, the real peak is usually within this factor of the estimate.
 _MODEL_ERROR = 1.15
-# Each check of a real schedule lowers the graph once more. So there are few, and they
-# stop at a plan that leaves no more than this share of the limit unused.
+# Checking a plan's real peak lowers the graph once more. So few plans are checked, and
+# checking stops at one that leaves no more than this fraction of the limit unused.
 _CHECKS = 3
 _UNUSED_SHARE = 0.05
-# Beside those checks, a longer search costs little. It gains most at low limits.
+# The search runs this many times longer under Inductor, where lowering costs far more.
 _INDUCTOR_EFFORT = 4
-# Stands for the number of blocks in a model, where that is not known.
+# The number of blocks that a model is assumed to have, where that is not known.
 MANY_CALLS = 8
-# Plans that are alike share the model's error. This much weight on what a plan holds
-# leads the search to others, for when Inductor's schedule passes the limit.
+# Similar plans have similar errors in their estimates. Adding this fraction of a plan's
+# saved bytes to its peak leads the search to a different plan, which may measure lower.
 _SOME_CALLS = 0.1
-# Rebuilding a single block all at once takes at most this many times its lowest peak.
+# If saving nothing peaks within this factor of the lowest plan, the graph is taken to
+# be a single block. Recomputing several blocks at once would peak higher.
 _BLOCK_PEAK = 2.5
-# A quick search for the lowest peak ends this share of the way up from the floor.
+# A quick search accepts a peak this far from the lower bound towards the default plan.
 _QUICK_LEEWAY = 0.05
 
 
 class PlanSpace:
-    """Variants of the graph are named by their index, as in ``Plan.variant``."""
+    """``Plan.variant`` numbers the graph's variants. 0 is the graph as it is."""
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class PlanSpace:
         if (variant, other_calls) not in self._searches:
             model = self.models[variant]
             fastest = model.buffers(model.joint.default_plan())
-            if variant:  # its backward may read a result
+            if variant:  # a variant's backward may read an output, such as the logits
                 fastest |= model.graph.results & model.graph.savable
             self._searches[variant, other_calls] = PeakSearch(
                 model.graph,
@@ -89,7 +90,7 @@ class PlanSpace:
         return self._searches[variant, other_calls]
 
     def _labelled(self, variant: int, plan: Plan) -> Plan:
-        """Add to a search's plan what the search cannot know of its graph."""
+        """Record the plan's variant, and the FLOPs that the variant itself repeats."""
         flops = plan.flops_redone + self.models[variant].flops - self.model.flops
         is_exact = not self.joint.inductor
         return plan._replace(variant=variant, flops_redone=flops, is_exact=is_exact)
@@ -127,7 +128,7 @@ class PlanSpace:
     ) -> Iterator[int]:
         """The graph as it is, and then its variants, the fastest first.
 
-        They are built on demand, and end at one that must take ``to_beat()`` or longer.
+        Each is built on demand. They stop at one no faster than ``to_beat()``.
         """
         yield 0
         room, keeps = self.model.room, self.model.graph.caller_keeps_results
@@ -197,7 +198,7 @@ class PlanSpace:
         """The fastest plan found whose estimate has no ``excess``.
 
         The excess may come from a plan's peak or from what it holds between its
-        passes. Each of ``other_calls`` weighs those two differently in the search.
+        passes, so the search is repeated for each number of ``other_calls``.
         """
         if excess(self.default.footprint) <= 0:
             return self.default
@@ -217,7 +218,7 @@ class PlanSpace:
         return self._fastest(best_of)
 
     def measure(self, plan: Plan) -> Plan:
-        """``plan`` with its real footprint. Only Inductor's is not the estimate."""
+        """``plan`` with its real footprint. Without Inductor, that is the estimate."""
         key, model = (plan.variant, plan.saved), self.models[plan.variant]
         if not plan.is_exact and key not in self._measured:
             try:
@@ -263,12 +264,12 @@ class PlanSpace:
     def lean(
         self, room: float = 0, quick: bool = False, is_followed: bool = False
     ) -> Plan:
-        """The lowest plan, or for what looks like one block of many, the one that saves
-        nothing: the blocks' saved tensors add up, and their peaks do not.
+        """The plan with the lowest peak; or if the graph looks like one block of many,
+        the plan that saves nothing, since blocks' saved tensors add up and peaks don't.
 
-        The search stops at the first variant that comes within ``room``. A ``quick``
-        one tries only the last variant, and may miss the lowest plan. If the graph
-        ``is_followed`` by others, what it holds counts beside its peak.
+        The search stops at the first variant whose peak is within ``room``. A ``quick``
+        search tries only the last variant, and may miss the lowest plan. If the graph
+        ``is_followed`` by others, its saved bytes are added to its peak.
         """
         plans, may_be_block = [], self._passes_activations_on()
         floor = self.model.graph.floor()
@@ -296,7 +297,7 @@ class PlanSpace:
         """The fastest plan found whose real footprint has no ``excess`` over ``limit``.
 
         ``pick(margin)`` is the fastest plan whose estimate stays that many bytes under.
-        Each try takes the error of the last one's estimate as its margin.
+        Each try uses the error in the previous plan's estimate as its margin.
         """
         best, margin, default = None, 0, self.default
         doubt = (_MODEL_ERROR - 1) * default.peak * self.joint.inductor

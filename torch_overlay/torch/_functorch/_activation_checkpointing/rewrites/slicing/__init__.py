@@ -1,5 +1,10 @@
 """Run the ops around a large tensor a slice at a time, so that it never exists whole.
 
-``axes`` knows along which axes each op may be sliced. ``spans`` finds the ops in which
-large tensors are born and die, and ``rewrite`` repeats those once for each slice.
+A *span* is a set of ops that create and consume large tensors, and that can all be
+sliced along one axis. A *loop* is the ops of a span that run together for each slice:
+a span has one in each pass, or a single one in the forward that does the work of both.
+A *rule* is one way to slice one op. A *shift* drops a few rows from an end of the axis,
+as ``logits[:, :-1]`` does.
+
+``axes`` has the rules, ``spans`` finds the spans, and ``rewrite`` unrolls their loops.
 """

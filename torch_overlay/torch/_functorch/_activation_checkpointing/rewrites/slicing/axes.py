@@ -1,23 +1,17 @@
 """Along which axes an op may run in slices. An op with no rule here is never sliced."""
 
-from __future__ import annotations
-
 import functools
 import math
-from typing import Any, NamedTuple, TYPE_CHECKING
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ...graphs.nodes import is_tensor
 from ...graphs.sizes import tensors_of
-
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from torch.fx import Node
 
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -53,7 +47,7 @@ def _ops(names: str) -> frozenset[Any]:
     return frozenset(filter(None, found))
 
 
-# Those that carry no ``pointwise`` tag.
+# Pointwise ops that carry no ``pointwise`` tag.
 _POINTWISE = _ops("""_to_copy alias clone convert_element_type copy detach empty_like
     elu_backward fill fma full_like gelu gelu_backward hardswish hardswish_backward
     hardtanh_backward leaky_relu_backward masked_fill mish_backward ones_like silu
@@ -77,16 +71,17 @@ _EQUALITIES, _ORDERINGS = _ops("eq ne sgn sign"), _ops("ge gt le lt")
 _LONGEST_SHIFT = 8
 
 
+def packet_of(node: Node) -> torch._ops.OpOverloadPacket | None:
+    return getattr(node.target, "overloadpacket", None)
+
+
 def argument(node: Node, name: str) -> Any:
     """The argument of that name, or its default; None if the op has no such thing."""
     for index, formal in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
         if formal.name == name:
-            given = index < len(node.args)
-            return (
-                node.args[index]
-                if given
-                else node.kwargs.get(name, formal.default_value)
-            )
+            if index < len(node.args):
+                return node.args[index]
+            return node.kwargs.get(name, formal.default_value)
     return None
 
 
@@ -99,12 +94,16 @@ def operands(node: Node) -> list[Node]:
 
 def seeks_ties(node: Node) -> bool:
     """Whether an op compares what may well be equal, such as x and its maximum."""
-    op = getattr(node.target, "overloadpacket", None)
+    op = packet_of(node)
     return op in _EQUALITIES or (op in _ORDERINGS and len(operands(node)) > 1)
 
 
+def expr_of(size: int | torch.SymInt) -> Size:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
 def shape_of(value: torch.Tensor) -> list[Size]:
-    return [size if type(size) is int else size.node.expr for size in value.shape]  # type: ignore[attr-defined]
+    return list(map(expr_of, value.shape))
 
 
 def _broadcast(shape: list[Size], rank: int, dim: int) -> int | None:
@@ -114,23 +113,23 @@ def _broadcast(shape: list[Size], rank: int, dim: int) -> int | None:
 
 
 def _moved_dims(node: Node, rank: int, out: list[Size]) -> list[int | None] | None:
-    """For an op that only renumbers dimensions, the one behind each of its result's."""
-    op, dims = node.target.overloadpacket, list(range(rank))  # type: ignore[union-attr]
-    result: list[Any] = dims
+    """If an op only renumbers dimensions, the operand's for each of its result's."""
+    op = packet_of(node)
+    dims: list[int | None] = list(range(rank))
     if op is aten.permute:
         return [d % rank for d in argument(node, "dims")]
     if op is aten.t:
-        return result[::-1]
+        return dims[::-1]
     if op is aten.transpose:
         a, b = argument(node, "dim0"), argument(node, "dim1")
         dims[a], dims[b] = dims[b], dims[a]
     elif op in (aten.unsqueeze, aten.select_backward):
-        result.insert(argument(node, "dim") % len(out), None)
+        dims.insert(argument(node, "dim") % len(out), None)
     elif op is aten.select:
         del dims[argument(node, "dim")]
     else:
         return None
-    return result
+    return dims
 
 
 def _reduced_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, Any]]:
@@ -141,7 +140,7 @@ def _reduced_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, A
         dropped = 0 if argument(node, "keepdim") else sum(d < dim for d in reduced)
         if dim not in reduced:
             yield [dim], dim - dropped
-        elif node.target.overloadpacket in SUMS:  # type: ignore[union-attr]
+        elif packet_of(node) in SUMS:
             yield [dim], SUM
 
 
@@ -149,7 +148,7 @@ def _loss_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, Any]
     """Scores have their classes in dimension 1. Labels have the other dimensions."""
     weights = [None] * (argument(node, "weight") is not None)
     reduction = argument(node, "reduction")
-    forward = node.target.overloadpacket in CLASS_LOSSES  # type: ignore[union-attr]
+    forward = packet_of(node) in CLASS_LOSSES
     rank = len(shapes[0 if forward else 1])
     for dim in (0, *range(2, rank)) if rank > 1 else ():
         label = max(dim - 1, 0)
@@ -160,10 +159,9 @@ def _loss_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, Any]
 
 
 def _dims(
-    node: Node, shapes: list[list[Size]], out: list[Size]
+    node: Node, target: torch._ops.OpOverload, shapes: list[list[Size]], out: list[Size]
 ) -> Iterator[tuple[Any, Any]]:
-    """Each way to slice ``node``, as a dimension for its operands and results."""
-    target: Any = node.target
+    """Each way to slice ``node``: the dimension of each operand, and of the results."""
     op, rank = target.overloadpacket, len(out)
     is_loss = op in POINTWISE_LOSSES and argument(node, "reduction") == 0
     broadcasts = op in _POINTWISE or op in FACTORIES or op is aten.expand or is_loss
@@ -215,8 +213,8 @@ def _reshaped(axis: Axis, old: list[Size], new: list[Size]) -> Axis | None:
 
 
 def shift(node: Node, dim: int) -> tuple[int, int] | None:
-    """What a slice, or its gradient, leaves off the two ends of ``dim``, if little."""
-    op = getattr(node.target, "overloadpacket", None)
+    """If ``node`` is a shift or its gradient, the rows dropped at each end of dim."""
+    op = packet_of(node)
     if op not in (aten.slice, aten.slice_backward, aten.slice_scatter):
         return None
     ends = [operands(node)[-1].meta["val"], node.meta["val"]]
@@ -233,8 +231,8 @@ def _shift_rule(node: Node, slot: int | None, axis: Axis) -> Rule | None:
     if (axis.outer, axis.inner) != (1, 1) or not (ends := shift(node, axis.dim)):
         return None
     op = node.target.overloadpacket  # type: ignore[union-attr]
-    # Which of the operands, and then the result, are the shorter tensor.
-    is_part = {aten.slice: (0, 1), aten.slice_backward: (1, 0)}.get(op, (0, 1, 0))
+    # For each operand and then the result, 1 if it is the shorter tensor.
+    is_part = {aten.slice: [0, 1], aten.slice_backward: [1, 0]}.get(op, [0, 1, 0])
     known = is_part[-1 if slot is None else slot]
     axes = [
         axis._replace(
@@ -247,7 +245,7 @@ def _shift_rule(node: Node, slot: int | None, axis: Axis) -> Rule | None:
 
 
 def rule_for(node: Node, slot: int | None, axis: Axis) -> Rule | None:
-    """How ``node`` runs if that operand, or for None its first result, has ``axis``."""
+    """The rule that gives ``axis`` to operand ``slot``; for None, to the result."""
     target, results = node.target, tensors_of(node)
     if not isinstance(target, torch._ops.OpOverload) or not results:
         return None
@@ -268,7 +266,7 @@ def rule_for(node: Node, slot: int | None, axis: Axis) -> Rule | None:
             return old and Rule((old,), (axis,))
         new = _reshaped(axis, shapes[0], out)
         return new and Rule((axis,), (new,))
-    for dims, result_dims in _dims(node, shapes, out):
+    for dims, result_dims in _dims(node, target, shapes, out):
         if isinstance(result_dims, int):
             result_dims = [result_dims] * len(results)
         if (result_dims[0] if slot is None else dims[slot]) == axis.dim:

@@ -1,32 +1,25 @@
 """Add nodes to a joint graph, each with its fake value."""
 
-from __future__ import annotations
-
 import functools
 import operator
-from typing import Any, TYPE_CHECKING
+from typing import Any
 
 import sympy
 import torch
 from torch._guards import detect_fake_mode
+from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import py_sym_types
 from torch.fx.node import map_arg
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.functions import FloorDiv, Max
 
 from ...graphs.nodes import base_of, view_source
-from ...graphs.planning_graph import NEVER_SAVED
+from ...graphs.planning_graph import NEVER_SAVED, PlanningGraph
 from ...graphs.sizes import tensors_of
+from .axes import expr_of, packet_of, Size
 
 
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-    from ...graphs.planning_graph import PlanningGraph
-    from .axes import Size
-
-
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 _OPERATORS = {
     sympy.Add: operator.add,
@@ -35,7 +28,7 @@ _OPERATORS = {
     Max: torch.sym_max,
 }
 _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
-# What a new node takes over from the one that it stands in for.
+# The keys of ``meta`` that a new node copies from the node that it replaces.
 _INHERITED = (
     "nn_module_stack",
     "fwd_nn_module_stack",
@@ -81,7 +74,7 @@ class Builder:
         return node
 
     def call(self, like: Node | None, target: Any, *args: Any, **kwargs: Any) -> Node:
-        """A call at the graph's insertion point, described as the node ``like`` is."""
+        """Add a call at the graph's insertion point, with the metadata of ``like``."""
         node = self._add(like, target, args, kwargs)
         node.meta["val"] = self.evaluate(target, *args, **kwargs)
         return node
@@ -90,9 +83,8 @@ class Builder:
         """A key that is equal for nodes, tensors or lists of them that look alike."""
         if isinstance(value, torch.fx.Node):
             if value not in self._descriptions:
-                self._descriptions[value] = self.describe(
-                    value.meta.get("val", value.name)
-                )
+                fake = value.meta.get("val", value.name)
+                self._descriptions[value] = self.describe(fake)
             return self._descriptions[value]
         if isinstance(value, torch.Tensor):
             stride = value.stride() if value.layout == torch.strided else value.layout
@@ -104,7 +96,7 @@ class Builder:
         return type(value), value
 
     def evaluate(self, target: Any, *args: Any, **kwargs: Any) -> Any:
-        """A call's fake value. Alike calls share one, since symbolic ones are slow."""
+        """A call's fake value. It is cached, since symbolic shapes make ops slow."""
         key = self.describe((args, list(kwargs.items())))
         if (target, key) not in self._values:
             with self._mode, torch.no_grad():
@@ -116,9 +108,8 @@ class Builder:
         if isinstance(size, int) or size in self._sizes or size.is_Integer:
             return True
         if size.is_Pow:
-            return bool(size.exp.is_Integer and size.exp > 0) and self.can_express(
-                size.base
-            )
+            is_product = size.exp.is_Integer and size.exp > 0
+            return bool(is_product) and self.can_express(size.base)
         return size.func in _OPERATORS and all(map(self.can_express, size.args))
 
     def size(self, size: Size) -> Any:
@@ -141,7 +132,7 @@ class Builder:
     def narrow(
         self, like: Node, tensor: Node, dim: int, start: Size, stop: Size
     ) -> Node:
-        """Rows ``start`` to ``stop``, which are known to be there."""
+        """Rows ``start`` to ``stop``. A fake ``slice`` would guard on the bounds."""
         ends = self.size(start), self.size(stop)
         node = self._add(like, aten.slice.Tensor, (tensor, dim, *ends), {})
         shape, value = list(_value(tensor).shape), _value(tensor)
@@ -162,46 +153,38 @@ class Builder:
     def cast(self, like: Node, tensor: Node, dtype: torch.dtype) -> Node:
         if _value(tensor).dtype == dtype:
             return tensor
-        if self.inductor:  # which has no lowering for the other
-            return self.call(
-                like, torch.ops.prims.convert_element_type.default, tensor, dtype
-            )
+        if self.inductor:  # which has no lowering for _to_copy
+            return self.call(like, prims.convert_element_type.default, tensor, dtype)
         return self.call(like, aten._to_copy.default, tensor, dtype=dtype)
 
     def stored(self, like: Node, tensor: Node) -> Node:
-        """``tensor``, computed here and now.
+        """Make Inductor store ``tensor`` at this point in the graph.
 
-        Inductor would inline it into its last user, and keep its inputs until then.
+        It would otherwise inline the op into its user, and keep the inputs until then.
         """
-        op = getattr(base_of(tensor).target, "overloadpacket", None)
+        op = packet_of(base_of(tensor))
         if not self.inductor or op in _MATMULS:
             return tensor
-        strides = [
-            s if type(s) is int else s.node.expr for s in _value(tensor).stride()
-        ]
-        force = torch.ops.prims.inductor_force_stride_order.default
-        return self.call(like, force, tensor, list(map(self.size, strides)))
+        strides = [self.size(expr_of(step)) for step in _value(tensor).stride()]
+        force = prims.inductor_force_stride_order.default
+        return self.call(like, force, tensor, strides)
 
     def refresh_views(self) -> None:
         """Give each view its base's fake storage, now that some bases are new.
 
-        AOTAutograd reads from those which saved tensors the backward may overwrite.
+        AOTAutograd compares storages to find the saved tensors that it may donate.
         """
         for node in self.graph.nodes:
             if NEVER_SAVED in node.meta or (source := view_source(node)) is None:
                 continue
-            storages = {
-                v.untyped_storage()._cdata
-                for n in (node, source)
-                for v in tensors_of(n)
-            }
-            if len(storages) > 1:
+            values = tensors_of(node) + tensors_of(source)
+            if len({value.untyped_storage()._cdata for value in values}) > 1:
                 args, kwargs = map_arg((node.args, node.kwargs), _value)
                 with self._mode, torch.no_grad():
                     node.meta["val"] = node.target(*args, **kwargs)
 
     def assign(self, to_forward: bool) -> None:
-        """Say which pass the nodes belong to that were made since the last call."""
+        """Assign the nodes added since the last ``assign`` to one of the passes."""
         if to_forward:
             self.forward.update(self.created)
         self.created.clear()

@@ -4,23 +4,17 @@ They are if the span ends in a scalar loss. They can then be computed in the for
 while each slice exists, and be scaled in the backward, so that no matmul is redone.
 """
 
-from __future__ import annotations
-
 import heapq
-from typing import Any, TYPE_CHECKING
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet
 
 from ...graphs.nodes import base_of, is_tensor, view_source
 from ...graphs.sizes import tensors_of
-from .axes import argument, operands
-
-
-if TYPE_CHECKING:
-    from collections.abc import Collection, Iterator
-
-    from torch.fx import Node
+from .axes import argument, operands, packet_of
 
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -40,7 +34,7 @@ _OF_ALL = {
         ("self", "src"),
     ),
 }
-# A loss is a few scalar ops away from its tangent. Anything longer is another layer.
+# A loss's tangent is a few ops away from the span. A longer path crosses other layers.
 _LONGEST_PATH = 64
 
 
@@ -48,7 +42,7 @@ def _is_zero(value: Any) -> bool:
     if not isinstance(value, torch.fx.Node):
         return value == 0
     node = base_of(value)
-    op = getattr(node.target, "overloadpacket", None)
+    op = packet_of(node)
     if op in (aten.full, aten.full_like, aten.scalar_tensor):
         return _is_zero(node.args[op is not aten.scalar_tensor])
     return op in (aten.zeros, aten.zeros_like)
@@ -56,9 +50,9 @@ def _is_zero(value: Any) -> bool:
 
 def is_linear(node: Node, scaled: Collection[Node]) -> bool:
     """Whether scaling all of ``scaled`` by one number scales ``node`` by it too."""
-    op = getattr(node.target, "overloadpacket", None)
+    op = packet_of(node)
     if any(value.is_complex() for x in operands(node) for value in tensors_of(x)):
-        return False  # its real part is not linear in a complex number
+        return False  # taking the real part is not linear in a complex factor
     if view_source(node) is not None:
         return node.target is not aten.view.dtype
     if op is None or not is_tensor(node) or not node.meta["val"].is_floating_point():

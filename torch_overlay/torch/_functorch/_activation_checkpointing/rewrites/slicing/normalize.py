@@ -3,27 +3,22 @@
 Afterwards a loss is computed row by row and reduced by ordinary ops, which have rules.
 """
 
-from __future__ import annotations
-
 import math
 import operator
-from typing import Any, TYPE_CHECKING
+from typing import Any
 
 import torch
+from torch.fx import Node
 
 from .axes import (
     argument,
     CLASS_LOSS_GRADIENTS,
     CLASS_LOSSES,
+    packet_of,
     POINTWISE_LOSSES,
     shape_of,
 )
-
-
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-    from .builder import Builder
+from .builder import Builder
 
 
 aten = torch.ops.aten
@@ -33,10 +28,8 @@ _FILLS = {aten.new_zeros.default: 0, aten.new_ones.default: 1}
 
 
 def _with_arguments(build: Builder, node: Node, **changes: Any) -> Node:
-    formals: Any = node.target._schema.arguments  # type: ignore[union-attr]
-    values = [
-        changes.get(formal.name, argument(node, formal.name)) for formal in formals
-    ]
+    names = [formal.name for formal in node.target._schema.arguments]  # type: ignore[union-attr]
+    values = [changes.get(name, argument(node, name)) for name in names]
     return build.call(node, node.target, *values)
 
 
@@ -46,7 +39,7 @@ def _float_sum(build: Builder, node: Node, tensor: Node) -> Node:
 
 
 def _total_weight(build: Builder, loss: Node) -> Node:
-    """What a mean divides by. It needs only the labels, so no slice has to wait."""
+    """The divisor of a mean loss, from the labels alone: it is known before a loop."""
     labels, weight = argument(loss, "target"), argument(loss, "weight")
     counted = build.call(loss, aten.ne.Scalar, labels, argument(loss, "ignore_index"))
     if weight is not None:
@@ -57,10 +50,9 @@ def _total_weight(build: Builder, loss: Node) -> Node:
 
 
 def _class_loss(build: Builder, node: Node) -> None:
-    """Its results are the loss and the total weight."""
-    rows = build.call(
-        node, operator.getitem, _with_arguments(build, node, reduction=_NONE), 0
-    )
+    """Replace an ``nll_loss``, whose results are the loss and the total weight."""
+    unreduced = _with_arguments(build, node, reduction=_NONE)
+    rows = build.call(node, operator.getitem, unreduced, 0)
     dtype, total_weight, loss = rows.meta["val"].dtype, _total_weight(build, node), rows
     if argument(node, "reduction") != _NONE:
         loss = _float_sum(build, node, rows)
@@ -82,10 +74,8 @@ def _class_loss_gradient(build: Builder, node: Node) -> None:
 def _pointwise_loss(build: Builder, node: Node) -> None:
     scores = argument(node, "self").meta["val"]
     count = math.prod(shape_of(scores)) if argument(node, "reduction") == _MEAN else 1
-    if (
-        not build.can_express(count)
-        or argument(node, "target").meta["val"].shape != scores.shape
-    ):
+    target = argument(node, "target").meta["val"]
+    if not build.can_express(count) or target.shape != scores.shape:
         return
     if (given := argument(node, "grad_output")) is not None:
         share = build.call(node, aten.div.Tensor, given, build.size(count))
@@ -99,7 +89,7 @@ def _pointwise_loss(build: Builder, node: Node) -> None:
 
 def normalize(build: Builder) -> None:
     for node in list(build.graph.nodes):
-        op, value = getattr(node.target, "overloadpacket", None), node.meta.get("val")
+        op, value = packet_of(node), node.meta.get("val")
         if op is None or "recompute" in node.meta:
             continue
         with build.graph.inserting_before(node):
@@ -111,11 +101,9 @@ def normalize(build: Builder) -> None:
                 _pointwise_loss(build, node)
             elif node.target in _FILLS:
                 options = {"dtype": value.dtype, "device": value.device}  # type: ignore[union-attr]
-                fill = _FILLS[node.target]
-                build.replace(
-                    node,
-                    build.call(node, aten.full.default, node.args[1], fill, **options),
-                )
+                args = node.args[1], _FILLS[node.target]
+                full = build.call(node, aten.full.default, *args, **options)
+                build.replace(node, full)
             elif isinstance(value, torch.SymInt) and build.can_express(value.node.expr):
                 size = build.size(value.node.expr)
                 if isinstance(size, torch.fx.Node):

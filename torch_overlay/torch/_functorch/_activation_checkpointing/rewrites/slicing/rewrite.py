@@ -1,37 +1,45 @@
 """Repeat a loop's ops once for each slice, and join or add up what leaves it."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator
-from typing import Any, TYPE_CHECKING
+from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...graphs.nodes import base_of, is_tensor, producer
 from ...graphs.planning_graph import NEVER_SAVED
-from .axes import argument, FACTORIES, operands, RESHAPES, shape_of, shift, SUM, SUMS
-from .spans import results
-
-
-if TYPE_CHECKING:
-    from torch.fx import Node
-
-    from ...graphs.sizes import Sizes
-    from .axes import Axis, Rule, Size
-    from .builder import Builder
-    from .spans import Loop, Span
+from ...graphs.sizes import Sizes
+from .axes import (
+    argument,
+    Axis,
+    FACTORIES,
+    operands,
+    packet_of,
+    RESHAPES,
+    Rule,
+    shape_of,
+    shift,
+    Size,
+    SUM,
+    SUMS,
+)
+from .builder import Builder
+from .spans import Loop, results, Span
 
 
 aten = torch.ops.aten
 
+# Ops whose result's shape is an argument: a factory's first, and the others' second.
+_GIVEN_A_SHAPE = FACTORIES | {aten.expand, aten.slice_backward, aten.select_backward}
+
 
 def shortest_slice(span: Span) -> int:
-    """A row beside those that shifts trim; two if a size of 1 would need a guard."""
+    """One row more than shifts drop; two if dynamic, as a size of 1 is specialized."""
     rules = [rule for loop in span.loops for rule in loop.rules.values()]
     axes = [axis for rule in rules for axis in (*rule.operands, *rule.results) if axis]
     rows = 1 if isinstance(span.length, int) else 2
@@ -51,7 +59,7 @@ def slice_bounds(span: Span, count: int) -> list[Size]:
 
 
 class _Slice:
-    """One pass through a loop."""
+    """One iteration of a loop."""
 
     def __init__(self, build: Builder, bounds: list[Size], index: int) -> None:
         self._build, self._bounds, self._index = build, bounds, index
@@ -65,7 +73,7 @@ class _Slice:
         return start, stop - axis.front - (axis.back if self.is_last else 0)
 
     def shape(self, node: Node, axis: Axis, split: bool = False) -> list[Size]:
-        """The shape of this slice of ``node``; with the axis apart if ``split``."""
+        """This slice's shape. If ``split``, outer and inner get their own dims."""
         shape, (start, stop) = shape_of(node.meta["val"]), self._range(axis)
         sizes = [axis.outer, stop - start, axis.inner]
         shape[axis.dim : axis.dim + 1] = sizes if split else [math.prod(sizes)]
@@ -74,9 +82,8 @@ class _Slice:
     def _cut(self, user: Node, node: Node, whole: Node, axis: Axis) -> Node:
         build, (start, stop) = self._build, self._range(axis)
         if axis.outer == 1:
-            return build.narrow(
-                user, whole, axis.dim, start * axis.inner, stop * axis.inner
-            )
+            start, stop = start * axis.inner, stop * axis.inner
+            return build.narrow(user, whole, axis.dim, start, stop)
         shape = self.shape(node, axis, split=True)
         shape[axis.dim + 1] = self._bounds[-1] - axis.front - axis.back
         parted = build.reshape(user, whole, shape)
@@ -92,12 +99,11 @@ class _Slice:
             axis = next(axes) if is_tensor(node) else None
             if node in self.values:
                 return self.values[node]
+            whole = outside.get(node, node)
             if axis is None:
-                return outside.get(node, node)
+                return whole
             if (node, axis) not in self._inputs:
-                self._inputs[node, axis] = self._cut(
-                    op, node, outside.get(node, node), axis
-                )
+                self._inputs[node, axis] = self._cut(op, node, whole, axis)
             return self._inputs[node, axis]
 
         return map_arg((op.args, op.kwargs), piece)
@@ -105,10 +111,8 @@ class _Slice:
     def _shift(self, op: Node, rule: Rule, args: Any) -> Node:
         build, dim = self._build, rule.results[0].dim
         front, back = shift(op, dim) or (0, 0)
-        start, stop = (
-            front * self.is_first,
-            -back if self.is_last and back else 2**63 - 1,
-        )
+        start = front if self.is_first else 0
+        stop = -back if self.is_last and back else 2**63 - 1
         if op.target is aten.slice.Tensor:
             return build.call(op, op.target, args[0], dim, start, stop)
         if op.target is aten.slice_scatter.default:
@@ -117,29 +121,21 @@ class _Slice:
         return build.call(op, op.target, args[0], shape, dim, start, stop, 1)
 
     def run(self, op: Node, rule: Rule, args: Any, kwargs: Any) -> Node:
-        build, axis = self._build, rule.results[0]
-        target: Any = op.target
-        packet = target.overloadpacket
+        build, axis, packet = self._build, rule.results[0], packet_of(op)
         if packet in RESHAPES:
             return build.reshape(op, args[0], self.shape(op, axis))
         if shift(op, axis.dim):
             return self._shift(op, rule, args)
-        if packet in (
-            aten.expand,
-            aten.slice_backward,
-            aten.select_backward,
-            *FACTORIES,
-        ):
+        if packet in _GIVEN_A_SHAPE:
             args = list(args)
             args[packet not in FACTORIES] = list(map(build.size, self.shape(op, axis)))
-        return build.call(op, target, *args, **kwargs)
+        return build.call(op, op.target, *args, **kwargs)
 
 
 def _wide(node: Node) -> torch.dtype:
     dtype = node.meta["val"].dtype
-    return (
-        torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    )
+    is_float = dtype.is_floating_point
+    return torch.promote_types(dtype, torch.float32) if is_float else dtype
 
 
 def _summed_dims(op: Node) -> list[int]:
@@ -148,21 +144,19 @@ def _summed_dims(op: Node) -> list[int]:
 
 def _add_up(build: Builder, op: Node, total: Node | None, args: Any) -> Node:
     """``total`` plus one slice's part of a sum or a matmul, in float32 at least."""
-    target: Any = op.target
-    if target.overloadpacket in SUMS:
+    wide, is_mm = _wide(op), op.target is aten.mm.default
+    if packet_of(op) in SUMS:
         dims, keep = _summed_dims(op), bool(argument(op, "keepdim"))
-        part = build.call(
-            op, aten.sum.dim_IntList, args[0], dims, keep, dtype=_wide(op)
-        )
-    elif op.meta["val"].device.type == "cuda" and op.meta["val"].dtype != _wide(op):
-        part = build.call(op, target.overloadpacket.dtype, *args, _wide(op))
+        part = build.call(op, aten.sum.dim_IntList, args[0], dims, keep, dtype=wide)
+    elif op.meta["val"].device.type == "cuda" and op.meta["val"].dtype != wide:
+        part = build.call(op, (aten.mm if is_mm else aten.bmm).dtype, *args, wide)
     else:
-        # A product that was rounded to 16 bits first would add an error for each slice.
-        args = [build.cast(op, operand, _wide(op)) for operand in args]
+        # Rounding each slice's product to 16 bits would add an error for each slice.
+        args = [build.cast(op, operand, wide) for operand in args]
         if total is not None:
-            adding = aten.addmm if target is aten.mm.default else aten.baddbmm
+            adding = aten.addmm if is_mm else aten.baddbmm
             return build.call(op, adding.default, total, *args)
-        part = build.call(op, target, *args)
+        part = build.call(op, op.target, *args)
     if total is not None:
         part = build.call(op, aten.add.Tensor, total, part)
     return build.stored(op, part)
@@ -173,9 +167,7 @@ def _join(
 ) -> Node:
     """The slices as one tensor, laid out as ``node`` was, since views rely on that."""
     shape, stride = shape_of(node.meta["val"]), sizes.spec(node.meta["val"]).stride
-    order = sorted(
-        range(len(shape)), key=lambda d: -stride[d] if stride[d] else -math.inf
-    )
+    order = sorted(range(len(shape)), key=lambda d: -(stride[d] or math.inf))
     place, is_permuted = order.index(axis.dim), order != sorted(order)
     pieces = []
     for one in slices:
@@ -184,13 +176,12 @@ def _join(
             piece = build.call(node, aten.permute.default, piece, order)
         if axis.outer != 1:
             parted = shape_of(piece.meta["val"])
-            parted[place : place + 1] = one.shape(node, axis, split=True)[axis.dim :][
-                :3
-            ]
+            split = one.shape(node, axis, split=True)
+            parted[place : place + 1] = split[axis.dim : axis.dim + 3]
             piece = build.reshape(node, piece, parted)
         pieces.append(piece)
     joined = build.call(node, aten.cat.default, pieces, place + (axis.outer != 1))
-    if not joined.meta["val"].is_contiguous():  # it took the slices for channels last
+    if not joined.meta["val"].is_contiguous():  # cat inferred channels last
         layout = torch.contiguous_format
         joined = build.call(node, aten.clone.default, joined, memory_format=layout)
     if axis.outer != 1:
@@ -219,9 +210,9 @@ def _with_unit_factor(build: Builder, loop: Loop) -> dict[Node, Node]:
 
 
 def _scaled(build: Builder, like: Node, gradient: Node, factor: Node) -> Node:
-    """``gradient * factor``, but a gradient of zeros stays so, whatever the factor is.
+    """``gradient * factor``, but zero for a gradient of zeros, and never NaN.
 
-    If every label is ignored, a caller who divides by their number makes it infinite.
+    The factor is infinite if all labels are ignored and the caller divides by a count.
     """
     is_nonzero = build.call(like, aten.any.default, gradient)
     zero = _scalar_like(build, factor, 0)
@@ -242,15 +233,15 @@ def _run_slices(
             continue
         made = one.run(op, rule, args, kwargs)
         for index, node in results(op).items():
-            part = (
-                made if node is op else build.call(node, operator.getitem, made, index)
-            )
+            part = made
+            if node is not op:
+                part = build.call(node, operator.getitem, made, index)
             one.values[node] = build.stored(node, part) if node in leaving else part
     for node in build.created:
         node.meta[NEVER_SAVED] = True
     for op, total in totals.items():
         del total.meta[NEVER_SAVED]
-        if op.target.overloadpacket is aten.mean:  # type: ignore[union-attr]
+        if packet_of(op) is aten.mean:
             shape = shape_of(operands(op)[0].meta["val"])
             count = build.size(math.prod(shape[dim] for dim in _summed_dims(op)))
             totals[op] = build.call(op, aten.div.Tensor, total, count)
@@ -282,7 +273,7 @@ def unroll(build: Builder, sizes: Sizes, loop: Loop, bounds: list[Size]) -> None
                 base_of(new[node]).meta["recompute"] = node.meta["recompute"]
     for node in leaving:
         node.replace_all_uses_with(new[node])
-        # A plan for the unsliced graph then means the same here.
+        # Plans are carried over from the unsliced graph by their nodes' names.
         new[node].name = node.name
     for node in sorted({*values, *loop.replaced}, reverse=True):
         build.graph.erase_node(node)

@@ -1,37 +1,41 @@
-"""Find the spans: the ops in which large tensors are born and die along one axis."""
+"""Find the spans: ops that create and consume large tensors, sliced on one axis."""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
+from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...graphs.nodes import base_of, is_collective, is_tensor, producer, view_source
 from ...graphs.partitioner import is_tangent, must_be_in_backward, must_recompute
-from .axes import Axis, operands, RESHAPES, rule_for, seeks_ties, shape_of, SUM
+from ...graphs.sizes import Sizes
+from .axes import (
+    Axis,
+    operands,
+    packet_of,
+    RESHAPES,
+    Rule,
+    rule_for,
+    seeks_ties,
+    shape_of,
+    Size,
+    SUM,
+)
+from .builder import Builder
 from .linearity import scalar_factors
 
 
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from torch.fx import Node
-
-    from ...graphs.sizes import Sizes
-    from .axes import Rule, Size
-    from .builder import Builder
-
-
-# A tensor belongs to a span if it has this share of the elements of the span's largest.
-# The halves of a gated MLP's projection need the second, and a vocabulary the third.
+# A tensor counts as large if it has this fraction of the elements of the span's
+# largest. Each is tried: 0.45 takes in the halves of a gated MLP's projection.
 _LARGE_SHARES = (0.9, 0.45, 0.2)
-# Past this many ops, a span has leaked into the residual stream.
+# A span of more ops has spread along the residual stream, and is given up.
 _MOST_OPS = 200
 # Slices are unrolled, so compile time grows with their number.
 MOST_SLICES = 32
@@ -54,10 +58,10 @@ class Loop:
 
     rules: dict[Node, Rule]
     in_forward: bool
-    # The ops that it replaces. The others it runs again, as a checkpoint would.
+    # The ops that the loop replaces. Its others are recomputed, as in a checkpoint.
     replaced: OrderedSet[Node]
-    # If it also holds the backward's ops: the scalar that is taken to be 1 in them, and
-    # the nodes that depend on it.
+    # If a forward loop also computes the gradients: the scalar that they are linear in,
+    # for which the loop uses 1, and the nodes that depend on that scalar.
     factor: Node | None = None
     scaled: OrderedSet[Node] = field(default_factory=OrderedSet)
 
@@ -76,15 +80,16 @@ class Loop:
 class Span:
     length: Size
     loops: list[Loop]
-    # The bytes of its largest tensor, and of the largest that enters or leaves in
-    # slices.
+    # The bytes of the largest tensor that slicing avoids.
     largest: int
+    # The bytes of the largest of the small tensors that are cut up or joined.
     boundary: int
     # The bytes of the sums over its slices, and of large tensors that stay whole.
     whole: int
 
 
 def keeps_its_place(node: Node) -> bool:
+    """Whether ``node`` may have effects, so that such ops must stay in order."""
     target = node.target
     if not isinstance(target, torch._ops.OpOverload):
         return isinstance(target, torch._ops.HigherOrderOperator)
@@ -115,8 +120,8 @@ def _depends_on_layout(node: Node) -> bool:
 def _compares_any(loop: dict[Node, Rule], sources: OrderedSet[Node]) -> bool:
     """Whether the loop looks for exact ties in what it computes from ``sources``.
 
-    A matmul rounds a slice otherwise than the whole, so no element of a rebuilt slice
-    need equal the maximum that the forward found.
+    A matmul may round differently on a slice than on the whole, so a recomputed slice
+    may have no element equal to the maximum that the forward found.
     """
     derived = OrderedSet(op for op in loop if op in sources)
     for op in loop:
@@ -146,7 +151,7 @@ class SpanFinder:
                 self._numel[node] = min(own, self._numel.get(base, own))
         self._taken: OrderedSet[Node] = OrderedSet()
         self._first_of_kind: dict[object, Node] = {}
-        # Each op is flooded over from many seeds, along many axes.
+        # The search visits each op from many seeds, along many axes.
         self._twin = functools.cache(self._twin_of)
         self._usable_rule = functools.cache(self._usable_rule_of)
         self._uses = functools.cache(self._uses_of)
@@ -154,7 +159,7 @@ class SpanFinder:
         self._largest_result = functools.cache(self._largest_result_of)
 
     def _twin_of(self, op: Node) -> Node:
-        """The first op seen that is like ``op``: layers repeat, and so do rules."""
+        """The first op with the same target and shapes, whose rules ``op`` reuses."""
         if not isinstance(op.target, torch._ops.OpOverload):
             return op
         call = self._build.describe((op, op.args, list(op.kwargs.items())))
@@ -219,7 +224,8 @@ class SpanFinder:
         for node in reversed(window):
             if node in earlier and node is not stop:
                 earlier.update(node.all_input_nodes)
-        # What follows from the loop will move behind it, past the rest of the window.
+        # The nodes that depend on the loop will move after the rest of the window.
+        # That must not reorder ops with effects.
         fixed = [node in later for node in window if keeps_its_place(node)]
         if fixed != sorted(fixed):
             return None
@@ -253,7 +259,8 @@ class SpanFinder:
     def _one_loop(self, rules: dict[Node, Rule]) -> Loop | None:
         """Both passes in the forward, if the backward's ops are linear in a scalar."""
         factors = list(scalar_factors(rules, self._from_tangents, self._order))
-        # The farthest from the span leaves its numbers as they would have been.
+        # Prefer the scalar nearest to the tangent. The loop then includes scaling such
+        # as a mean's division, and so rounds as the unsliced graph does.
         for factor, between in reversed(factors):
             if not (closed := self._closed(rules, stop=factor)):
                 continue
@@ -349,18 +356,14 @@ class SpanFinder:
         large = [s for n, s in edges.items() if self._numel.get(n, 0) >= least]
         small = [s for n, s in edges.items() if 0 < self._numel.get(n, 0) < least]
         largest = max(spared, default=0)
-        # A large tensor may enter and one may leave, if more than that is spared.
+        # Up to two large tensors may stay whole, if slicing avoids still more bytes.
         if not largest or sum(large) > 2 * largest or sum(spared) <= sum(large):
             return None
         return Span(length, loops, largest, max(small, default=0), sums + sum(large))
 
     def _axes(self, seed: Node) -> Iterator[tuple[Node, Axis, Size]]:
-        """The seed's dimensions, and its reshapes', which may part merged ones."""
-        reshapes = (
-            u
-            for u in seed.users
-            if getattr(u.target, "overloadpacket", None) in RESHAPES
-        )
+        """The seed's dimensions, and those of its reshapes, which may split one."""
+        reshapes = (user for user in seed.users if packet_of(user) in RESHAPES)
         lengths = set()
         for node in (*reshapes, seed):
             for dim, length in enumerate(shape_of(node.meta["val"])):
@@ -371,9 +374,8 @@ class SpanFinder:
 
     def spans(self) -> list[Span]:
         """No two share an op. Those around larger tensors come first."""
-        seeds = [
-            n for n in self._numel if n in self._build.forward and not view_source(n)
-        ]
+        forward = self._build.forward
+        seeds = [n for n in self._numel if n in forward and not view_source(n)]
         seeds.sort(key=lambda node: -self._numel[node])
         found: list[Span] = []
         tried: set[Node] = set()
@@ -389,9 +391,8 @@ class SpanFinder:
                     least = share * self._numel[seed]
                     rules = self._flood(node, axis, least)
                     if previous is None:
-                        tried.update(
-                            o for o in rules if self._largest_result(o) >= least
-                        )
+                        large = (o for o in rules if self._largest_result(o) >= least)
+                        tried.update(large)
                     if len(rules) > _MOST_OPS:
                         break
                     if rules != previous and (span := self._span(rules, length, least)):
@@ -410,7 +411,7 @@ class SpanFinder:
         return max((self._numel.get(n, 0) for n in results(op).values()), default=0)
 
     def _rank(self, span: Span) -> tuple[float, int]:
-        """Lower is better: what stays whole however finely the span is sliced."""
+        """Lower is better: the bytes left at the finest slicing, and then the ops."""
         finest = span.largest / min(self._sizes.of(span.length), MOST_SLICES)
         ops = sum(len(loop.rules) for loop in span.loops)
         return span.boundary + finest + span.whole, ops

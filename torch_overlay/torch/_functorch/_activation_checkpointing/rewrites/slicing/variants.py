@@ -1,38 +1,31 @@
 """Copies of a joint graph with its spans in ever finer slices, for the planner."""
 
-from __future__ import annotations
-
 import dataclasses
 import heapq
 import itertools
 import math
 from graphlib import TopologicalSorter
-from typing import TYPE_CHECKING
 
 from torch._functorch import config
+from torch.fx import Graph, Node
 
 from ...graphs.names import module_name, op_name
 from ...graphs.nodes import is_tensor
+from ...graphs.planning_graph import PlanningGraph
+from ...graphs.sizes import Sizes
 from .builder import Builder
 from .normalize import normalize
 from .rewrite import shortest_slice, slice_bounds, unroll
-from .spans import keeps_its_place, MOST_SLICES, SpanFinder
+from .spans import keeps_its_place, Loop, MOST_SLICES, Span, SpanFinder
 
 
-if TYPE_CHECKING:
-    from torch.fx import Graph, Node
-
-    from ...graphs.planning_graph import PlanningGraph
-    from ...graphs.sizes import Sizes
-    from .spans import Loop, Span
-
-
-# Each variant's slices are this many times smaller than those of the one before.
+# Each variant's slices are _STEP times smaller than those of the one before. A variant
+# within a factor of _CLOSE of the finest is skipped, to save planning time.
 _STEP, _CLOSE = 4, 1.5
 
 
 def _reading_whole(span: Span) -> list[Loop]:
-    """The span's loops, less the ops that they would run though none replaces them."""
+    """The span's loops without the ops that recompute a tensor which exists whole."""
     replaced = {op for loop in span.loops for op in loop.replaced}
     return [
         dataclasses.replace(
@@ -43,7 +36,7 @@ def _reading_whole(span: Span) -> list[Loop]:
 
 
 def _sort(graph: Graph) -> None:
-    """Move each node behind its inputs, and keep random draws and effects in order."""
+    """Move each node after its inputs, and keep random draws and effects in order."""
     nodes = list(graph.nodes)
     place = {node: index for index, node in enumerate(nodes)}
     order = TopologicalSorter({node: node.all_input_nodes for node in nodes[:-1]})
@@ -94,7 +87,8 @@ class SlicedVariant:
             bounds = slice_bounds(span, count)
             if not isinstance(span.length, int):
                 self.sizes.require(span.length >= shortest_slice(span) * (count + 1))
-            # The backward first, since it stops reading the forward's large tensors.
+            # Unroll the backward first, so that it no longer reads the forward's large
+            # tensors. Unrolling the forward would otherwise join those for it.
             loops = _reading_whole(span) if self.reads_whole else span.loops
             for loop in reversed(loops):
                 unroll(build, self.sizes, loop.renamed(nodes), bounds)
@@ -128,7 +122,6 @@ def sliced_variants(joint: PlanningGraph, sizes: Sizes) -> list[SlicedVariant]:
     floor = max(floor, size / MOST_SLICES / _STEP)
     variants: dict[tuple[int, ...], SlicedVariant] = {}
     while size > floor:
-        # A variant that is close to the finest would not repay its planning.
         size = size / _STEP if size / _STEP > _CLOSE * floor else floor
         counts = tuple(_slice_count(span, sizes, size) for span in spans)
         if sliced := [(span, n) for span, n in zip(spans, counts) if n > 1]:
