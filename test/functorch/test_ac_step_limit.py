@@ -38,7 +38,7 @@ def train(backend):
 class TestStepLimit(TestCase):
     def tearDown(self):
         if hooks._controller is not None:
-            hooks._controller.stop_measuring()
+            hooks._controller.observer.meter.stop()
         hooks._controller = None
         super().tearDown()
 

@@ -1,16 +1,17 @@
 # Owner(s): ["module: functorch"]
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.step import allocator
 from torch._functorch._activation_checkpointing.step.census import take_census
-from torch._functorch._activation_checkpointing.step.meters import (
-    AcceleratorMeter,
-    CpuMeter,
-)
+from torch._functorch._activation_checkpointing.step.meters import CpuMeter, meter_for
 from torch._functorch._activation_checkpointing.step.settings import (
-    read_step_limit,
+    LimitReader,
     read_step_reserve,
+    read_step_settings,
 )
 from torch.testing._internal.common_utils import (
     run_tests,
@@ -43,58 +44,73 @@ class TestMeters(TestCase):
             grown, [views[0].untyped_storage().nbytes() + 12_000, 4000, 4000]
         )
 
-    def test_the_cpu_meter_sees_peaks_between_marks(self):
+    def started(self):
         meter = CpuMeter()
-        self.assertTrue(meter.start(()))
-        meter.mark(0)
+        self.addCleanup(meter.stop)
+        return meter, meter.read()[0].level
+
+    def test_the_cpu_meter_sees_peaks_between_marks(self):
+        meter, base = self.started()
         kept = block(MIB)
         block(3 * MIB)
-        meter.mark(1)
+        meter.mark()
         del kept
-        meter.mark(2)
-        readings = meter.stop()
-        base = readings[0].level
-        above = [(r.level - base, r.peak - base) for r in readings.values()]
-        self.assertEqual(above, [(0, 0), (MIB, 4 * MIB), (0, MIB)])
+        above = [(level - base, peak - base) for level, peak in meter.read()]
+        self.assertEqual(above, [(MIB, 4 * MIB), (0, MIB)])
+
+    def test_the_cpu_meter_sees_an_older_tensor_freed(self):
+        older = block(MIB)
+        meter, base = self.started()
+        del older
+        self.assertEqual(meter.read()[0].level, base - MIB)
+
+    def test_a_recount_finds_what_another_thread_did(self):
+        meter, base = self.started()
+        with ThreadPoolExecutor(1) as thread:
+            kept = thread.submit(block, MIB).result()
+        self.assertEqual((meter.read()[0].level, meter.recount()), (base, -kept.nbytes))
 
     def test_the_cpu_meter_makes_way_for_the_users_profiler(self):
-        meter = CpuMeter()
-        meter.start(())
+        meter, _ = self.started()
+        meter.mark()
         with torch.profiler.profile() as profiler:
-            self.assertFalse(CpuMeter().start(()))
+            self.assertIsNone(meter.read())
             torch.ones(2).sin()
-        self.assertIsNone(meter.stop())
+        self.assertEqual(len(meter.read()), 1)  # the mark is lost, which says so
         self.assertIn("aten::sin", [event.name for event in profiler.events()])
 
-    def test_growth_on_the_cpu(self):
-        meter = CpuMeter()
-        meter._STEPS_PER_CENSUS = 1
-        level = meter.level()
-        self.assertIsNone(meter.grown_past(level + 4 * MIB))
-        extra = block(8 * MIB)
-        self.assertEqual(meter.grown_past(level + 4 * MIB), level + extra.nbytes)
+    def test_a_device_with_no_statistics(self):
+        with self.assertRaisesRegex(RuntimeError, "torch.mps has none"):
+            meter_for(torch.device("mps"))
 
-    def test_the_accelerator_meter_resets_the_peak_only_while_it_records(self):
-        backend = mock.Mock(**{"memory_allocated.return_value": 5})
-        backend.max_memory_allocated.return_value = 9
-        meter = AcceleratorMeter(backend, 1)
-        self.assertEqual(
-            [meter.new_peak(), meter.new_peak(), meter.grown_past(4)], [9, 0, 5]
-        )
-        backend.reset_peak_memory_stats.assert_not_called()
-        meter.start(())
-        meter.mark(3)
-        self.assertEqual(meter.stop(), {3: (5, 9)})
-        self.assertEqual({call.args for call in backend.method_calls}, {(1,)})
+    def limit(self, value, expandable=True, cached=0):
+        memory = allocator.DeviceMemory(capacity=950 * MIB, total=1000 * MIB)
+        with mock.patch.multiple(
+            allocator, memory_of=lambda *_: memory, expand_segments=lambda _: expandable
+        ):
+            return [
+                size / MIB
+                for size in LimitReader(value, None, CUDA).read(0, cached)[:2]
+            ]
 
-    def test_a_share_of_an_accelerator(self):
-        card = mock.Mock(total_memory=1000 * MIB)
-        with mock.patch.object(torch.cuda, "get_device_properties", return_value=card):
-            self.assertEqual(read_step_limit(" 90 %", CUDA), 900 * MIB)
+    def test_the_limit_and_the_target_on_an_accelerator(self):
+        self.assertEqual(self.limit(" 90 %"), [900, 855])
+        for value in (" Auto", "lowest", "1GiB"):
+            self.assertEqual(self.limit(value), [950, 902.5])
+        self.assertEqual(self.limit("auto", expandable=False), [950, 760])
+        self.assertEqual(self.limit("auto", False, cached=285 * MIB), [950, 665])
+        self.assertEqual(self.limit("100MiB", expandable=False), [100, 95])
+
+    def test_settings_that_are_refused(self):
         with self.assertRaisesRegex(RuntimeError, "runs on the CPU"):
-            read_step_limit("90%", torch.device("cpu"))
-        with self.assertRaisesRegex(RuntimeError, "step_memory_limit must be.*'90%'"):
-            read_step_limit(0.9, CUDA)
+            LimitReader("90%", None, torch.device("cpu"))
+        with self.assertRaisesRegex(RuntimeError, "step_memory_limit must be.*'auto'"):
+            LimitReader(0.9, None, CUDA)
+        with (
+            config.patch(step_memory_offload="False"),
+            self.assertRaisesRegex(RuntimeError, "must be True or False"),
+        ):
+            read_step_settings()
 
     def test_the_reserve(self):
         self.assertEqual(

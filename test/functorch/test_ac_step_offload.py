@@ -69,12 +69,12 @@ class TestOffloader(TestCase):
                     self.forward(layer, None, inputs), inputs[1:]
                 )
                 loss = self.forward(layer, 0, inputs)
-                on_device, moved = self.offloader.count()
+                on_device, moved, _ = self.offloader.count()
                 self.assertEqual(on_device, 0)
                 self.assertEqual(moved >= 3 * ROW, name != "a checkpoint")
                 got = torch.autograd.grad(loss, inputs[1:])
                 self.assertEqual(got, want, atol=0, rtol=0)
-                self.assertEqual(self.offloader.count(), (0, 0))
+                self.assertEqual(self.offloader.count(), (0, 0, 0))
 
     def test_two_backwards_and_a_second_derivative(self):
         inputs, results = mlp_inputs(3), []
@@ -103,7 +103,7 @@ class TestOffloader(TestCase):
         self.assertLess(
             measured_peak(lambda: loss.backward(retain_graph=True)), 16 * ROW
         )
-        self.assertEqual(self.offloader.count().on_device, 0)
+        self.assertEqual(self.offloader.count().eager_on_device, 0)
 
     def test_a_graph_that_is_kept_does_not_keep_the_file_growing(self):
         x, w = mlp_inputs(1)
@@ -111,7 +111,7 @@ class TestOffloader(TestCase):
         for _ in range(20):
             self.offloader.make_room([loss := gated(x, w).sum()])
             self.assertLessEqual(
-                self.offloader._file().size, 3 * self.offloader.count().moved
+                self.offloader._file().size, 3 * self.offloader.count().eager_moved
             )
             loss.backward()
         kept.backward()
@@ -124,7 +124,7 @@ class TestOffloader(TestCase):
             return kept[-1]._base.sin() + 1
 
         loss = self.forward(layer, 0, mlp_inputs(1))
-        self.assertEqual(self.offloader.count(), (0, 0))
+        self.assertEqual(self.offloader.count(), (0, 0, 0))
         self.assertEqual((kept[0]._base.sin() + 1).sum(), loss)
 
     def test_an_edit_in_place_is_still_an_error(self):
@@ -160,7 +160,7 @@ class TestOffloader(TestCase):
         offloader = offload.Offloader(x.device)
         offloader.allowance = 0
         offloader.make_room([y])
-        self.assertEqual(offloader.count(), (0, 0))
+        self.assertEqual(offloader.count(), (0, 0, 0))
         self.assertFalse(torch.autograd.grad(y.sum(), x)[0].any())
 
     def test_a_full_disk_loses_nothing(self):

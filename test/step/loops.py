@@ -2,16 +2,45 @@
 
 import gc
 import logging
+import re
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._functorch import config
+from torch._functorch._activation_checkpointing.step.offload import CAN_OFFLOAD
 from torch.utils.checkpoint import checkpoint
 
 
-MIB = 2**20
+KIB, MIB = 2**10, 2**20
+needs_offloading = pytest.mark.skipif(
+    not CAN_OFFLOAD, reason="needs SavedTensor.unpack_hook"
+)
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="aot_eager", **options)
+
+
+def mlps(device, count=6, width=16):
+    def mlp():
+        return nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    return nn.Sequential(*(mlp() for _ in range(count))).to(device.name)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.01)
+
+
+def update(loss, optimizer):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 class Block(nn.Module):
@@ -152,9 +181,16 @@ def set_limit(limit, **settings):
     return messages
 
 
+def fill_the_device(device, limit):
+    """The limit is the device's size, so to pass it is to run out of memory."""
+    gc.collect()
+    device.resize(limit)
+    return set_limit(limit)
+
+
 def complaints(messages):
-    """Those that are not the line that gives a plan."""
-    return [message for message in messages if "planned a peak" not in message]
+    """Those that a run with no trouble does not get."""
+    return [m for m in messages if not re.search("planned a peak|turned on the", m)]
 
 
 def assert_fills(peak, limit, unused=0.15):

@@ -1,7 +1,6 @@
 """Training under a step limit. Peaks are counted from outside the product."""
 
 import gc
-import pickle
 import re
 import weakref
 from unittest import mock
@@ -12,8 +11,10 @@ from loops import (
     assert_fills,
     compiles,
     complaints,
+    fill_the_device,
     LAYOUTS,
     MIB,
+    needs_offloading,
     one_by_one,
     set_limit,
     Training,
@@ -24,7 +25,6 @@ from loops import (
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.peak_planner import PeakLimitError
 from torch._functorch._activation_checkpointing.step.graph_planner import StepPlanner
-from torch._functorch._activation_checkpointing.step.offload import CAN_OFFLOAD
 from torch._functorch._activation_checkpointing.step_limit import end_step
 from torch.utils.checkpoint import checkpoint
 
@@ -51,7 +51,8 @@ def test_the_step_fits_and_trains_as_in_eager_mode(device, layout):
         (training.losses, training.gradient), want, rtol=1e-5, atol=1e-7
     )
     assert compiles() <= 2 * graphs
-    (line,) = messages
+    assert complaints(messages) == []
+    line = messages[-1]
     assert re.search(r"planned a peak of .* limit of .*, redoing \d+%", line)
 
 
@@ -66,7 +67,7 @@ def test_under_inductor(device):
     )
 
 
-@pytest.mark.skipif(not CAN_OFFLOAD, reason="needs SavedTensor.unpack_hook")
+@needs_offloading
 def test_what_eager_code_saves_is_offloaded_only_as_a_last_resort(device):
     want, used = in_eager_mode(device, with_eager_blocks, 4)
     messages = set_limit(limit := int(0.7 * used), step_memory_reserve=0)
@@ -75,12 +76,13 @@ def test_what_eager_code_saves_is_offloaded_only_as_a_last_resort(device):
     torch.testing.assert_close(
         (training.losses, training.gradient), want, rtol=1e-6, atol=1e-8
     )
-    (line,) = messages
+    assert complaints(messages) == []
+    line = messages[-1]
     assert "off the device" in line
     del training
     messages = set_limit(2 * used)
     Training(device, with_eager_blocks).steps(3)
-    assert messages[0].endswith("redoing 0% of the forward's FLOPs.")
+    assert messages[-1].endswith("redoing 0% of the forward's FLOPs.")
     set_limit(limit, step_memory_offload=False)
     with pytest.raises(PeakLimitError, match="eager code"):
         Training(device, with_eager_blocks).steps(3)
@@ -90,12 +92,12 @@ def test_a_generous_limit_ends_at_the_default_plan(device):
     used = Training(device).steps(2).peak()
     messages = set_limit(100 * MIB)
     assert Training(device).steps(3).peak() == pytest.approx(used, rel=0.03)
-    assert "redoing 0%" in messages[0]
+    assert "redoing 0%" in messages[-1]
 
 
 def test_batches_that_change_size_and_evaluation_between_steps(device):
-    messages, training = set_limit(limit := 8 * MIB), Training(device)
-    for rows in (300, 700, 500, 700, 600, 2000, 400, 1900, 2000, 2000, 2000):
+    messages, training = set_limit(limit := 7 * MIB), Training(device)
+    for rows in (300, 700, 500, 700, 600, 2000, 400, 1900, *[2000] * 5):
         assert training.peak(rows) <= limit
         with torch.no_grad():
             training.loss(training.batch(100))
@@ -104,13 +106,14 @@ def test_batches_that_change_size_and_evaluation_between_steps(device):
     assert complaints(messages) == []
 
 
-def test_it_plans_again_before_a_step_that_has_less_room(device):
+def test_it_plans_again_when_there_is_less_room(device):
     messages = set_limit(limit := 7 * MIB, step_memory_reserve=0)
     training = Training(device).steps(4)
-    extra = torch.ones(3 * MIB, dtype=torch.uint8, device=device.name)
-    peaks = [training.peak() for _ in range(4)]
-    assert limit - extra.nbytes < peaks[-1] and max(peaks) <= limit
-    assert ["planned a peak" in message for message in messages] == [True, True]
+    training.extra = torch.ones(3 * MIB, dtype=torch.uint8, device=device.name)
+    peaks = [training.peak() for _ in range(5)]
+    assert max(peaks) <= limit
+    assert_fills(peaks[-1], limit)
+    assert complaints(messages) == []
 
 
 def test_a_loop_with_no_optimizer(device):
@@ -137,26 +140,6 @@ def test_a_call_that_outlives_an_optimizers_step(device):
     assert_fills(device.take_peak(), limit, 0.25)
 
 
-def test_a_limit_that_cannot_be_met_names_one_that_can(device):
-    messages = set_limit(MIB // 2)
-    with pytest.raises(PeakLimitError) as caught:
-        Training(device).steps(3)
-    error = pickle.loads(pickle.dumps(caught.value))
-    del caught
-    assert "cannot be met" in messages[0]
-    for part in [
-        "parameters",
-        "gradients",
-        "optimizer.state",
-        "other.tensors",
-        "activations",
-    ]:
-        assert re.search(rf"\n  {part} +[\d.]+\w*B", str(error))
-    messages = set_limit(error.lowest)
-    assert_fills(Training(device).steps(4).peak(), error.lowest, 0.25)
-    assert complaints(messages) == []
-
-
 def test_what_a_later_optimizer_takes_counts_too(device):
     set_limit(6 * MIB)
     training = Training(device)
@@ -176,19 +159,23 @@ def test_steps_end_though_a_call_is_always_waiting(device):
     assert "planned a peak" in messages[-1]
 
 
+@needs_offloading
 def test_more_live_calls_than_were_planned_for(device):
-    set_limit(limit := 5 * MIB)
+    fill_the_device(device, limit := 5 * MIB)
     training = Training(device, whole).steps(4)
     once = training.loss
     training.loss = lambda x: once(x) + once(x)
-    assert_fills(training.steps(3).peak(), limit, 0.2)
+    assert_fills(training.steps(4).peak(), limit, 0.2)
 
 
 def test_gradient_accumulation_that_starts_late(device):
-    set_limit(limit := 4 * MIB, step_memory_reserve=0)
-    training = Training(device, whole).steps(4)
+    messages, training = (
+        fill_the_device(device, 4 * MIB),
+        Training(device, whole).steps(4),
+    )
     training.micro_batches = 2
-    assert training.steps(2).peak() <= limit
+    assert_fills(training.steps(4).peak(), 4 * MIB, 0.2)
+    assert complaints(messages) == []
 
 
 def test_a_constant_that_changes_makes_another_graph(device):
@@ -196,11 +183,11 @@ def test_a_constant_that_changes_makes_another_graph(device):
         blocks.copies = 2
         return compile(lambda x: blocks[0](x.repeat(blocks.copies, 1)).square().mean())
 
-    set_limit(4 * MIB)
+    messages = set_limit(4 * MIB, activation_memory_slicing=False)
     training = Training(device, repeating).steps(4)
-    training.blocks.copies = 32
-    with pytest.raises(PeakLimitError):
-        training.steps(3)
+    training.blocks.copies = 16
+    training.steps(3)
+    assert "over the step_memory_limit" in complaints(messages)[0]
 
 
 def retain_a_graph_now_and_then(device, backend):
@@ -223,11 +210,14 @@ def test_a_graph_that_is_retained_now_and_then(device):
     )
 
 
-def test_a_graph_that_is_first_retained_late_is_warned_of(device):
-    messages = set_limit(4 * MIB, donated_buffer=False)
-    training = Training(device).steps(4)
-    training.loss(training.batch()).backward(retain_graph=True)
-    assert "retain_graph=True" in messages[-1]
+@needs_offloading
+def test_a_graph_that_is_first_retained_late(device):
+    config.donated_buffer = False
+    messages, training = fill_the_device(device, 4 * MIB), Training(device).steps(4)
+    for _ in range(5):
+        training.loss(training.batch()).backward(retain_graph=True)
+        training.update()
+    assert complaints(messages) == []
 
 
 def test_an_evaluation_that_passes_the_limit_is_reported(device):
@@ -235,10 +225,11 @@ def test_an_evaluation_that_passes_the_limit_is_reported(device):
     with torch.no_grad():
         for rows in (100, 200, 400):
             training.loss(training.batch(rows))
-        assert len(messages) == 1
+        assert complaints(messages) == []
         for _ in range(2):
             training.loss(training.batch(8000))
-    assert len(messages) == 2 and "with no backward peaked at" in messages[1]
+    (complaint,) = complaints(messages)
+    assert "with no backward peaked at" in complaint
 
 
 def test_a_step_that_fits_is_not_refused_on_an_estimate(device):
@@ -278,14 +269,14 @@ def test_a_first_graph_holds_little_while_the_step_is_measured(device):
     assert caught.value.lowest < 1.05 * lowest_plans
 
 
-def test_a_batch_that_cannot_fit_is_refused_at_once(device):
-    set_limit(4 * MIB, activation_memory_slicing=False)
+def test_a_late_batch_that_cannot_fit_gets_one_warning(device):
+    messages = set_limit(4 * MIB, activation_memory_slicing=False)
     training = Training(device)
     for rows in (300, 400, 400, 400, 400):
         training.step(rows)
-    with pytest.raises(PeakLimitError):
-        for _ in range(2):
-            training.step(8000)
+    for _ in range(6):
+        training.step(8000)
+    assert sum("over the step_memory_limit" in message for message in messages) == 1
 
 
 def test_a_step_that_ends_late_keeps_its_plans_for_a_checkpoint(device):
@@ -314,10 +305,8 @@ def test_both_limits(device):
     assert "activation_memory_peak_limit is ignored" in messages[0]
 
 
-@pytest.mark.only_on("sim")
-def test_a_settled_step_on_an_accelerator_still_reports_a_higher_peak(device):
-    messages, training = set_limit(5 * MIB), Training(device).steps(3)
-    training.step()
+def test_a_settled_step_still_reports_a_higher_peak_in_eager_code(device):
+    messages, training = set_limit(5 * MIB), Training(device).steps(4)
     training.blocks[0].up.weight.register_hook(lambda g: g + g.new_zeros(2 * MIB).sum())
     training.step()
     assert "over the step_memory_limit" in messages[-1]

@@ -72,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
         action.add_argument(
             "--limit",
             metavar="SIZE",
-            help="all that a process may hold in tensors on its device: 24GiB, 90%%",
+            help="all that a process may hold in tensors on its device: auto, "
+            "lowest, 24GiB or 90%%",
         )
         action.add_argument(
             "command", nargs=argparse.REMAINDER, metavar="-- COMMAND..."

@@ -32,7 +32,7 @@ def limit_variables(limit: str | None) -> dict[str, str]:
     parser: dict[str, Any] = {}
     exec(patched_sources(find_target())[1][path], parser)
     try:
-        parser["parse_size"](limit, "--limit", allow_share=True)
+        parser["parse_step_limit"](limit, "--limit")
     except RuntimeError as error:
         raise KnapsackError(str(error), 2) from error
     return {"TORCH_STEP_MEMORY_LIMIT": limit}

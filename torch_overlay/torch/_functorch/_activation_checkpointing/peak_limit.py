@@ -42,9 +42,10 @@ def parse_size(value: object, name: str, allow_share: bool = False) -> int | Fra
         elif 0 < size < _SMALLEST_BARE_NUMBER:
             size, hint = None, " It has no unit."
     if size is None or not 1 <= size < math.inf:
-        share = ", or a share of the accelerator such as '90%'" * allow_share
+        share = ", a share of the accelerator such as '90%', 'auto' or 'lowest'"
+        share *= allow_share
         raise RuntimeError(
-            f"{name} must be a positive number of bytes (6 * 2**30, 6e9), or text with "
+            f"{name} must be a positive number of bytes such as 6e9, or a size with "
             "one of the units B, KB, MB, GB, TB (powers of 1000) or KiB, MiB, GiB, TiB "
             f"(powers of 1024), such as '6GiB' or '6 gb'{share}; got {value!r}.{hint}"
         )
@@ -54,6 +55,13 @@ def parse_size(value: object, name: str, allow_share: bool = False) -> int | Fra
 def parse_peak_limit(value: object) -> int | None:
     name = "torch._functorch.config.activation_memory_peak_limit"
     return None if value is None else int(parse_size(value, name))
+
+
+def parse_step_limit(value: object, name: str) -> int | Fraction | str:
+    """Bytes, a share of the device, "auto" or "lowest"."""
+    if isinstance(value, str) and (word := value.strip().lower()) in ("auto", "lowest"):
+        return word
+    return parse_size(value, name, allow_share=True)
 
 
 def format_peak_limit(size: int) -> str:

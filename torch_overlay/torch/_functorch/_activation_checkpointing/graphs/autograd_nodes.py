@@ -1,4 +1,10 @@
-"""Questions about the nodes of autograd's graph, as opposed to FX's."""
+"""Questions about autograd's graph, as opposed to FX's."""
+
+import torch
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_compiled_node(node: object) -> bool:

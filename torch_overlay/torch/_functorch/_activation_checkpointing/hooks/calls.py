@@ -1,5 +1,6 @@
 """Follow a call of a compiled graph from its forward to the end of its backward."""
 
+import enum
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -7,7 +8,6 @@ from typing import Any, Literal
 import torch
 
 from ..graphs.autograd_nodes import is_compiled_node
-from ..warn import warn_once
 
 
 # A compiled graph as AOTAutograd calls it. It empties the list, to free its inputs.
@@ -17,27 +17,24 @@ BoxedFunction = Callable[[list[Any]], Sequence[Any]]
 BackwardEvent = Literal["backward", "done", "retained", "dropped"]
 
 
-def check_saved_tensor_hooks(warn: bool = True) -> bool:
-    """Warn of hooks that the plan does not count. True inside a checkpoint."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if not hooks or isinstance(hooks[0], torch.fx.GraphModule):  # those are compiled in
-        return False
-    if getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
-        return True
-    if warn:
-        warn_once(
-            "Saved-tensor hooks are active, and the memory plan does not count what "
-            "they allocate. A compiled backward unpacks all of its saved tensors at "
-            "once, so the limit can be passed. Remove the hooks, or leave room."
+class SavingMode(enum.Enum):
+    """What becomes of the tensors that autograd saves now."""
+
+    PLAIN = "they are kept"
+    CHECKPOINT = "a checkpoint of the user's drops them, or is rebuilding them"
+    HOOKS = "saved-tensor hooks of the user's pack them"
+
+    @staticmethod
+    def current() -> "SavingMode":
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if not hooks or isinstance(
+            hooks[0], torch.fx.GraphModule
+        ):  # those are compiled in
+            return SavingMode.PLAIN
+        is_checkpoint = (
+            getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
         )
-    return False
-
-
-def warn_of_retained_graph() -> None:
-    warn_once(
-        "A backward with retain_graph=True frees nothing that was saved, and the "
-        "memory plan did not foresee that, so the limit can be passed. Leave room."
-    )
+        return SavingMode.CHECKPOINT if is_checkpoint else SavingMode.HOOKS
 
 
 def _expose_double_backward(tangents: Any) -> Any:
@@ -57,8 +54,8 @@ def follow_backward(
     results: Sequence[Any],
     first_node: int,
     on_event: Callable[[BackwardEvent, Any], None],
-) -> bool:
-    """Report what becomes of a compiled call's backward. False if it has none.
+) -> object | None:
+    """Report what becomes of a compiled call's backward, and return its node, if any.
 
     ``first_node`` is autograd's sequence number from before the call. ``on_event`` gets
     the tangents with "backward", and no tensors with the other events.
@@ -81,8 +78,8 @@ def follow_backward(
         node.register_prehook(_expose_double_backward)
         node.register_hook(after)
         weakref.finalize(node, on_event, "dropped", ()).atexit = False
-        return True
-    return False
+        return node
+    return None
 
 
 def is_being_traced() -> bool:

@@ -11,10 +11,9 @@ from ..warn import warn_once
 from .calls import (
     BackwardEvent,
     BoxedFunction,
-    check_saved_tensor_hooks,
     follow_backward,
     is_being_traced,
-    warn_of_retained_graph,
+    SavingMode,
 )
 
 
@@ -22,13 +21,16 @@ from .calls import (
 _waiting: set[object] = set()
 
 
-def after_a_limited_compile() -> None:
+def _allow_another_recompile() -> None:
     # A plan guards the sizes that it was made for. Past its limit on recompiles Dynamo
     # would run the frame eagerly, where no memory limit binds it.
     compile_id = torch._guards.CompileContext.current_compile_id()
     needed = (getattr(compile_id, "frame_compile_id", None) or 0) + 2
     if torch._dynamo.config.recompile_limit < needed:
         torch._dynamo.config.recompile_limit = needed
+
+
+def warn_of_cuda_graphs() -> None:
     if torch._inductor.config.triton.cudagraphs:
         warn_once(
             "CUDA graphs keep a pool of their own, which the memory limit does not "
@@ -40,7 +42,8 @@ def checking_calls(compiled: BoxedFunction) -> BoxedFunction:
     """``compiled``, with those checks if the peak planner chose its plan."""
     settings = Settings.read()
     if settings.peak_limit is not None:
-        after_a_limited_compile()
+        _allow_another_recompile()
+        warn_of_cuda_graphs()
     if not settings.plans_for_peak:
         return compiled
 
@@ -48,7 +51,13 @@ def checking_calls(compiled: BoxedFunction) -> BoxedFunction:
     def call(args: list[Any]) -> Sequence[Any]:
         if is_being_traced():
             return compiled(args)
-        is_checkpointed = check_saved_tensor_hooks()
+        if (saving := SavingMode.current()) is SavingMode.HOOKS:
+            warn_once(
+                "Saved-tensor hooks are active, and the memory plan does not count "
+                "what they allocate. A compiled backward unpacks all of its saved "
+                "tensors at once, so the limit can be passed. Remove the hooks, or "
+                "leave room."
+            )
         first_node, token = torch.autograd._get_sequence_nr(), object()
         results = compiled(args)
 
@@ -61,10 +70,15 @@ def checking_calls(compiled: BoxedFunction) -> BoxedFunction:
                     "higher. Set step_memory_limit, which covers the whole step."
                 )
             elif event == "retained":
-                warn_of_retained_graph()
+                warn_once(
+                    "A backward with retain_graph=True frees nothing that was saved, "
+                    "and the memory plan did not foresee that, so the limit can be "
+                    "passed. Leave room."
+                )
             _waiting.discard(token)
 
-        if follow_backward(results, first_node, on_event) and not is_checkpointed:
+        node = follow_backward(results, first_node, on_event)
+        if node is not None and saving is not SavingMode.CHECKPOINT:
             _waiting.add(token)
         return results
 

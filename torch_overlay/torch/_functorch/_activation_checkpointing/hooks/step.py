@@ -1,4 +1,4 @@
-"""Join ``step_memory_limit`` to Dynamo, the compiled calls and the optimizers."""
+"""Join the step's controller to Dynamo, to AOTAutograd and to the optimizers."""
 
 import atexit
 import contextlib
@@ -6,51 +6,50 @@ import functools
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._functorch import config
 from torch._guards import CompileContext
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim import optimizer as optimizers
 
+from ..graphs.autograd_nodes import in_backward
 from ..report.step_report import write_step_report
+from ..step import messages
 from ..step.census import take_census
 from ..step.controller import Controller
+from ..step.errors import is_out_of_memory, StepLimitError
 from ..step.graph_planner import current_request, StepRequest
-from ..step.graphs import Call, Compile
-from ..step.messages import describe_residents
 from ..step.planning import as_running
-from ..step.settings import read_step_limit, read_step_reserve
+from ..step.refusal import describe_residents
+from ..step.settings import read_step_settings
 from ..warn import warn_once
-from .calls import (
-    BackwardEvent,
-    BoxedFunction,
-    check_saved_tensor_hooks,
-    follow_backward,
-    is_being_traced,
-    warn_of_retained_graph,
-)
-from .inference import size_reader, watching_inference
-from .peak import after_a_limited_compile, checking_calls
+from .calls import BoxedFunction, is_being_traced, SavingMode
+from .dynamo import allows_recompile, guard_on
+from .lines import trace_lines
+from .peak import checking_calls, warn_of_cuda_graphs
+from .step_calls import watching_inference, watching_training
 
 
 log = logging.getLogger(__name__)
 
 _controller: Controller | None = None
-# The value of ``step_memory_limit`` that the controller was made for.
-_setting: object = None
 # The compiles that the controller has seen, by id. An id that comes back with another
 # context shows that ``torch._dynamo.reset()`` was called.
 _compile_ids: dict[str, CompileContext | None] = {}
+_stop_tracing: Callable[[], None] | None = None
 
 
 def _before_guards() -> None:
-    if _controller is None or is_being_traced() or not torch.is_grad_enabled():
+    if _controller is None or is_being_traced():
         return
-    if config.step_memory_limit in (None, _setting):
-        _controller.before_guards()
+    if (
+        config.step_memory_limit in (None, _controller.settings["step_memory_limit"])
+        or in_backward()
+    ):
+        _controller.before_guards(SavingMode.current() is SavingMode.HOOKS)
         return
     # The limit was changed. The next compile starts afresh, with a new controller.
     for graph in _controller.graphs.values():
@@ -58,60 +57,90 @@ def _before_guards() -> None:
             compile.is_stale = True
 
 
-def _end_step(optimizer: object, *_: object) -> None:
+def _allows_recompile(cache_size: object, compile_id: object) -> bool:
+    graphs = () if _controller is None else _controller.graphs.values()
+    return allows_recompile(graphs, cache_size, compile_id)
+
+
+def _before_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if _controller is not None:
+        _controller.before_optimizer(optimizer)
+
+
+def _end_step(optimizer: object, *_: object) -> None:
+    global _stop_tracing
+    if _controller is None or not _controller.graphs:
+        if config.step_memory_limit is not None:
+            messages.warn_of_no_graph()
+        return
+    history, observer = _controller.history, _controller.observer
+    steps = history.steps
+    try:
         _controller.end_step(optimizer)
+    finally:
+        has_ended = history.steps > steps or _controller.history is not history
+        if _stop_tracing is not None and (has_ended or steps > 1):
+            _stop_tracing = _stop_tracing()
+    is_over = any(step.peak > _controller.limit.size for step in history.measured)
+    if (steps, history.steps) == (0, 1) and is_over:
+        _stop_tracing = trace_lines(lambda line: observer.mark("other", None, (), line))
 
 
 def end_step() -> None:
     """Mark the end of a training step, in a loop with no ``torch.optim`` optimizer.
 
     Call it after the parameters are updated. Without ``step_memory_limit`` it does
-    nothing. It raises ``PeakLimitError`` once that limit is found to be out of reach.
+    nothing. In the first steps, it raises ``StepLimitError`` for too low a limit.
     """
     _end_step(None)
 
 
 @functools.cache
+def watch_optimizers() -> None:
+    optimizers.register_optimizer_step_pre_hook(
+        torch._dynamo.disable(_before_optimizer)
+    )
+    optimizers.register_optimizer_step_post_hook(torch._dynamo.disable(_end_step))
+
+
+@functools.cache
 def _watch_the_process() -> None:
-    register_optimizer_step_post_hook(torch._dynamo.disable(_end_step))
+    watch_optimizers()
     torch._dynamo.eval_frame.before_guards_hooks.append(_before_guards)
+    torch._dynamo.cache_size.recompile_hooks.append(_allows_recompile)
     atexit.register(_at_exit)
-    if stamp := os.environ.get("TORCH_STEP_MEMORY_STAMP"):  # for a launcher to find
-        Path(stamp).touch()
 
 
 def _at_exit() -> None:
     if (controller := _controller) is None:
         return
-    controller.stop_measuring()
-    if controller.plan is None and controller.measured and not controller.floor:
+    controller.observer.read()
+    controller.check_peak("The run")
+    controller.observer.meter.stop()
+    if controller.plan is None and controller.history.measured:
         write_step_report(controller, as_running(controller.evidence(), 0))
-    if (error := getattr(sys, "last_value", None)) is None:
-        controller.warn_if_no_step_ended()
-    elif controller.limit is not None and is_out_of_memory(error):
+    error = getattr(sys, "last_value", None)
+    if not controller.has_limit or isinstance(error, StepLimitError):
+        return
+    if error is None and controller.graphs and not controller.history.steps:
+        messages.warn_of_no_step()
+    elif error is not None and is_out_of_memory(error):
+        census = take_census(controller.device.type)
         log.warning(
-            "The device ran out of memory under step_memory_limit, which is either too "
-            "low for this step, or above what the device has free.%s",
-            describe_residents(take_census(controller.device.type)),
+            "The device ran out of memory where step_memory_limit could not act. The "
+            "traceback shows where. It held:%s",
+            describe_residents(census, controller.device),
         )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
 
 
 def warn_if_unused() -> None:
-    if _controller is None:
-        warn_once(
-            "step_memory_limit had no effect, since no graph with a backward was "
-            "compiled. Wrap the model in torch.compile, with any backend but 'eager'."
-        )
+    if _controller is None or not _controller.graphs:
+        messages.warn_of_no_graph()
 
 
 def _controller_for(device: torch.device) -> Controller | None:
     """None for a CPU graph in a step that runs on an accelerator."""
-    global _controller, _setting
+    global _controller
     if _controller is not None and _controller.device.type != "cpu":
         if device.type == "cpu":
             return None
@@ -121,40 +150,30 @@ def _controller_for(device: torch.device) -> Controller | None:
                 f"also runs on {device}, where it can be passed."
             )
             device = _controller.device
-    limit = read_step_limit(config.step_memory_limit, device)
-    reserve = read_step_reserve(config.step_memory_reserve, device)
-    context = CompileContext.try_get()
+    settings, context = read_step_settings(), CompileContext.try_get()
     name = str(CompileContext.current_trace_id())
     was_reset = _compile_ids.setdefault(name, context) is not context
-    known = _controller and (_controller.device, _controller.limit, _controller.reserve)
-    if was_reset or known != (device, limit, reserve):
-        if _controller is not None:
-            _controller.stop_measuring()
-        _compile_ids.clear()
-        _compile_ids[name] = context
-        _controller = Controller(device, limit, reserve, write_step_report)
-        _watch_the_process()
-    _setting = config.step_memory_limit
+    if _controller and not was_reset and _controller.is_for(device, settings):
+        _controller.observer.find_parameters()
+        return _controller
+    if _controller is not None:
+        _controller.observer.meter.stop()
+        for graph in _controller.graphs.values():
+            graph.stay_lean()
+    _compile_ids.clear()
+    _compile_ids[name] = context
+    _controller = Controller(device, settings, write_step_report)
+    _watch_the_process()
     return _controller
 
 
-def _guard_on(compile: Compile) -> None:
-    """Have Dynamo compile the frame again once ``compile`` is stale."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource, GlobalSource
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    output = InstructionTranslator.current_tx().output
-    name = output.install_global_by_id("__step_memory_plan", compile)
-    source = AttrSource(GlobalSource(name), "is_current")
-    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
-
-
 @contextlib.contextmanager
-def joining_the_step(args: Sequence[object]) -> Iterator[StepRequest | None]:
-    """AOTAutograd compiles a graph for ``args`` inside this."""
-    has_limit = config.step_memory_limit is not None
-    if not (has_limit or config.activation_memory_report_step):
+def joining_the_step() -> Iterator[StepRequest | None]:
+    """AOTAutograd compiles a graph inside this."""
+    # A backward may run on the device's own thread, which has a config of its own.
+    settings = dict(_controller.settings) if _controller and in_backward() else {}
+    has_limit = settings.get("step_memory_limit", config.step_memory_limit) is not None
+    if not (has_limit or settings or config.activation_memory_report_step):
         yield None
         return
     if has_limit and torch._dynamo.config.enable_compiler_collectives:
@@ -163,67 +182,47 @@ def joining_the_step(args: Sequence[object]) -> Iterator[StepRequest | None]:
             "would wait for one another under enable_compiler_collectives."
         )
     # A cache hit would skip the planner. Inductor's own cache still has the kernels.
-    turned_off = ["enable_autograd_cache", "enable_remote_autograd_cache"]
+    settings.update(enable_autograd_cache=False, enable_remote_autograd_cache=False)
     if has_limit:  # ranks recompile at different times
-        turned_off.append("_sync_decision_cross_ranks")
+        settings.update(_sync_decision_cross_ranks=False)
+        warn_of_cuda_graphs()
     if _controller is not None:
-        _controller.before_guards()
-        _controller.mark("other")
+        _controller.observer.read()
         # PyTorch stops donating buffers only if a graph's first backward retains it,
         # and the first backward of a recompile may fall on a step that does not.
-        turned_off += ["donated_buffer"] * _controller.retains_graphs
-    request = StepRequest(has_limit, args, _controller_for)
+        if _controller.retains_graphs:
+            settings.update(donated_buffer=False)
+    is_checkpointed = SavingMode.current() is SavingMode.CHECKPOINT
+    request = StepRequest(has_limit, is_checkpointed, _controller_for)
     token = current_request.set(request)
     try:
-        with config.patch(dict.fromkeys(turned_off, False)):
+        with config.patch(settings):
             yield request
     finally:
         current_request.reset(token)
 
 
 def watching_calls(
-    compiled: BoxedFunction, fake_args: Sequence[object], request: StepRequest | None
+    compiled: BoxedFunction, fake_args: Sequence[Any], request: StepRequest | None
 ) -> BoxedFunction:
     """``compiled``, with each of its calls reported to the controller."""
     if request is None or not request.has_limit:
         compiled = checking_calls(compiled)
-    else:
-        after_a_limited_compile()
     if request is None:
         return compiled
-    read_sizes = size_reader(fake_args)
-    if request.answer is None:
-        return watching_inference(compiled, read_sizes, lambda: _controller)
-    controller, compile = request.answer
-    controller.compiled(compile)
-    has_limit = request.has_limit
-    if has_limit and CompileContext.try_get() is not None:
-        _guard_on(compile)
-        # The recompile that a stale guard causes must not count against the user.
-        torch._dynamo.config.accumulated_recompile_limit += 1
-
-    @functools.wraps(compiled)
-    def run(args: list[Any]) -> Sequence[Any]:
-        if is_being_traced():
-            return compiled(args)
-        given = read_sizes(args)
-        sizes = {symbol: given.get(symbol, n) for symbol, n in compile.sizes.items()}
-        call = Call(compile, sizes, holds=not check_saved_tensor_hooks(warn=has_limit))
-
-        def on_event(event: BackwardEvent, tensors: Sequence[Any]) -> None:
-            is_unforeseen = not (controller.retains_graphs or controller.is_measuring())
-            if event == "retained" and is_unforeseen and has_limit:
-                warn_of_retained_graph()
-            controller.mark(event, call, tensors)
-
-        controller.before_forward(call, args)
-        first_node = torch.autograd._get_sequence_nr()
-        results: Sequence[Any] = ()
-        try:
-            results = compiled(args)
-        finally:
-            call.has_backward = follow_backward(results, first_node, on_event)
-            controller.mark("returned", call, results)
-        return results
-
-    return run
+    if request.answer is not None:
+        controller, compile = request.answer
+        controller.compiled(compile)
+        if request.has_limit and (compile_id := CompileContext.current_compile_id()):
+            compile.graph.frames.add(compile_id.frame_id)
+            guard_on(compile)
+        if stamp := os.environ.get("TORCH_STEP_MEMORY_STAMP"):  # for a launcher to find
+            Path(stamp).touch()
+        return watching_training(compiled, fake_args, controller, compile)
+    if request.inference is None:
+        return compiled
+    if _controller is not None:
+        _controller.compiled(None)
+    return watching_inference(
+        compiled, fake_args, request.inference, lambda: _controller
+    )

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
+from torch.accelerator._peaks import take_peak
 from torch.utils import _pytree as pytree
 
 from ..graphs.nodes import is_collective
@@ -96,13 +97,11 @@ def _cpu_memory(kernel: Callable[[], Any]) -> tuple[int, int, Any]:
 
 
 def _accelerator_memory(kernel: Callable[[], Any], device: Any) -> tuple[int, int, Any]:
-    backend = torch.get_device_module(device)
     kernel()  # a library may tune itself, or keep a workspace, on its first call
-    before = backend.memory_allocated(device)
-    backend.reset_peak_memory_stats(device)
+    before = take_peak(device.index or 0).allocated_now
     results = kernel()
-    peak = backend.max_memory_allocated(device)
-    return peak - before, backend.memory_allocated(device) - before, results
+    after, peak, _ = take_peak(device.index or 0)
+    return peak - before, after - before, results
 
 
 def probe_memory(call: KernelCall) -> Usage | None:

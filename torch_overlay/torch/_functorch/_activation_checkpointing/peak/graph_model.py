@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -46,6 +46,21 @@ def _result_nodes(node: Node) -> list[Node]:
         return [node]
     parts = [user for user in node.users if user.target is operator.getitem]
     return [result for part in parts for result in _result_nodes(part)]
+
+
+def peak_in_order(graph: Graph, sizes: Sizes, workspace: Callable[[Node], int]) -> int:
+    """The most that ``graph`` allocates, if it is run one op at a time."""
+    live: dict[Node, int] = {}
+    peak = 0
+    for node in reversed(graph.nodes):
+        for base in map(base_of, node.all_input_nodes):
+            live[base] = sizes.bytes_of(base) if _is_kernel(base) else 0
+            if base.target is operator.getitem:
+                live[producer(base)] = sizes.bytes_of(producer(base))
+        if _is_kernel(node) and view_source(node) is None:
+            peak = max(peak, sum(live.values()) + workspace(node))
+        live.pop(node, None)
+    return peak
 
 
 class GraphModel:
@@ -120,7 +135,9 @@ class GraphModel:
 
     def _temporaries(self, node: Node, call: KernelCall) -> Usage:
         if bodies := subgraphs(node):
-            peak = max(map(self._peak_of_body, bodies))
+            peak = max(
+                peak_in_order(body, self.sizes, self._workspace) for body in bodies
+            )
             return Usage(max(peak - self.sizes.bytes_of(node), 0))
         if call.device().type != self.sizes.device:
             return Usage(0)
@@ -128,20 +145,8 @@ class GraphModel:
             self._usage[call] = kernel_usage(call, self.room)
         return self._usage[call]
 
-    def _peak_of_body(self, body: Graph) -> int:
-        """The most that the body of a higher-order op holds, run one op at a time."""
-        live: dict[Node, int] = {}
-        peak = 0
-        for node in reversed(body.nodes):
-            for base in map(base_of, node.all_input_nodes):
-                live[base] = self.sizes.bytes_of(base) if _is_kernel(base) else 0
-                if base.target is operator.getitem:
-                    live[producer(base)] = self.sizes.bytes_of(producer(base))
-            if _is_kernel(node) and view_source(node) is None:
-                usage = self._temporaries(node, KernelCall.of_node(self.sizes, node))
-                peak = max(peak, sum(live.values()) + usage.workspace)
-            live.pop(node, None)
-        return peak
+    def _workspace(self, node: Node) -> int:
+        return self._temporaries(node, KernelCall.of_node(self.sizes, node)).workspace
 
     def _time(self, node: Node, call: KernelCall, flops: int, fused: bool) -> float:
         estimator = self.joint.settings.estimator

@@ -7,8 +7,8 @@ from torch._functorch import config
 from ..peak_limit import format_peak_limit, parse_peak_limit
 from ..step.census import take_census
 from ..step.controller import Controller
-from ..step.messages import break_down
 from ..step.planning import plan_step, StepPlan
+from ..step.refusal import break_down
 from ..warn import logging_failure
 from .files import write_report
 
@@ -17,7 +17,7 @@ _SIZE_ROWS = 6
 
 
 def _describe(controller: Controller, plan: StepPlan) -> dict[str, Any]:
-    evidence, usable = controller.evidence(), 1 - controller.reserve
+    evidence, usable = controller.evidence(), 1 - controller.limit.reserve
     fastest = plan_step(evidence, 2**62)
 
     def totals(plan: StepPlan) -> dict[str, float]:
@@ -28,7 +28,7 @@ def _describe(controller: Controller, plan: StepPlan) -> dict[str, Any]:
             "slowdown": plan.time() / (fastest.time() or 1) - 1,
         }
 
-    low = max(plan_step(evidence, 0).peak(), controller.floor)
+    low = max(plan_step(evidence, 0).peak(), controller.floor * controller.has_limit)
     high = max(fastest.peak(), low)
     # The cost falls steeply at first, so the rows are closer together there.
     shares = ((row / (_SIZE_ROWS - 1)) ** 2 for row in range(_SIZE_ROWS))
@@ -39,13 +39,14 @@ def _describe(controller: Controller, plan: StepPlan) -> dict[str, Any]:
         fitted = plan_step(evidence, int(limit * usable))
         sizes.append({"limit": text, "limit_bytes": limit, **totals(fitted)})
     shapes = {graph.name: graph.input_shapes for graph in controller.graphs.values()}
+    step = controller.last_step or evidence.steps[-1]
     census = take_census(controller.device.type)
     return {
         "device": str(controller.device),
-        "limit_bytes": controller.limit,
-        "reserve": controller.reserve,
-        "steps": controller.steps,
-        "measured_peak_bytes": evidence.steps[-1].peak,
+        "limit_bytes": controller.limit.size if controller.has_limit else None,
+        "reserve": controller.limit.reserve,
+        "steps": controller.history.steps,
+        "measured_peak_bytes": step.peak,
         "plan": totals(plan),
         "breakdown": break_down(evidence, plan, census)._asdict(),
         "graphs": [
@@ -59,7 +60,7 @@ def _describe(controller: Controller, plan: StepPlan) -> dict[str, Any]:
             for name, share in plan.shares.items()
         ],
         "sizes": sizes,
-        "timeline": evidence.steps[-1].curve,
+        "timeline": step.curve,
     }
 
 

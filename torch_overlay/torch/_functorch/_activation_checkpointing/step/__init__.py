@@ -3,7 +3,7 @@
 A graph is compiled before the next one is seen, and before anyone knows how often it is
 called. So each graph first gets a lean plan. ``recorder`` measures a step of those,
 ``planning`` divides the room that is left, and ``controller`` has Dynamo recompile the
-graphs that gain. These terms are used throughout:
+graphs that gain. The lean compiles are kept, for steps that differ from the plan.
 
 call      One forward of a compiled graph, with its backward. It is *waiting* between
           the two, and then *holds* its saved tensors.
@@ -14,4 +14,6 @@ resident  The level at the start of a step: parameters, optimizer state and the 
 load      A number proportional to a graph's activations at some input sizes.
 share     The plan that a graph gets once the step's room is divided.
 target    The limit less its reserve. Plans are made for the target.
+surprise  A call that the step's plan did not foresee, or finds the device fuller than
+          planned. The rest of that step runs lean, and offloads if it has to.
 """

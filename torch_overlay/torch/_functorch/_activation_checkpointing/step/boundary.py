@@ -1,13 +1,11 @@
-"""Tell where one training step ends and the next begins."""
+"""Tell where a training step ends, and which calls are waiting."""
 
-import torch
+from collections import Counter
 
+from ..graphs.autograd_nodes import in_backward
 from .graphs import Call
+from .measured import Waiting
 from .recorder import Event
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class StepBoundary:
@@ -17,41 +15,44 @@ class StepBoundary:
     """
 
     def __init__(self) -> None:
-        # The kinds of event that this step has had so far.
-        self.events: set[Event] = set()
-        self._waiting: dict[Call, None] = {}
+        # How often each event has come in this step.
+        self.events: Counter[Event] = Counter()
+        # The calls that await their backward, the oldest first.
+        self.calls: dict[Call, None] = {}
+        # By graph, the number of those that hold their saved tensors.
+        self.holding: Counter[str] = Counter()
         self._optimizers: set[int] = set()
         # Whether some call is always waiting, as under retain_graph.
         self._is_never_idle = False
 
-    @property
-    def at_start(self) -> bool:
-        return "forward" not in self.events
-
-    def holding(self) -> list[Call]:
-        return [call for call in self._waiting if call.holds]
+    def waiting(self) -> Waiting:
+        return tuple(sorted(item for item in self.holding.items() if item[1]))
 
     def note(self, event: Event, call: Call | None) -> None:
-        self.events.add(event)
-        if call is None:
+        self.events[event] += 1
+        if call is None or call.is_recompute:
             return
-        if event == "returned" and call.has_backward and not in_backward():
-            self._waiting[call] = None
-            call.compile.graph.waiting += call.holds
-        elif event in ("done", "dropped") and call in self._waiting:
-            del self._waiting[call]
-            call.compile.graph.waiting -= call.holds
+        if event == "returned" and call.node is not None:
+            self.calls[call], change = None, 1
+        elif event in ("done", "dropped") and self.calls.pop(call, call) is None:
+            change = -1
+        else:
+            return
+        if call.is_checkpointed:
+            call.compile.graph.checkpointed += change
+        else:
+            self.holding[call.compile.graph.name] += change
 
     def optimizer_stepped(self, optimizer: object) -> list[Call]:
         """Returns the calls whose backward is no longer to be waited for."""
-        if self.at_start:
+        if not self.events["forward"]:
             return []
         self._is_never_idle |= id(optimizer) in self._optimizers and not in_backward()
         self._optimizers.add(id(optimizer))
-        return list(self._waiting) if self._is_never_idle else []
+        return list(self.calls) if self._is_never_idle else []
 
     def has_ended(self) -> bool:
-        return bool(self._optimizers) and not self._waiting and not in_backward()
+        return bool(self._optimizers) and not self.calls and not in_backward()
 
     def reset(self) -> None:
         self.events.clear()

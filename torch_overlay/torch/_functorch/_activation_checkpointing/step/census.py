@@ -1,10 +1,11 @@
 """Count the tensors that exist on a device, by asking the garbage collector."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import gc
-from typing import Any, NamedTuple, TYPE_CHECKING
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -16,24 +17,23 @@ from torch.utils._python_dispatch import (
 )
 
 
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
-
-
 class Census(NamedTuple):
-    """In bytes. Each storage counts once."""
+    """The first three are in bytes. Each storage counts once."""
 
     total: int
     parameters: int
     optimizer_state: int
-    # The parameters that take a gradient, and their bytes.
+    # The parameters that take a gradient.
     trainable: list[torch.Tensor]
-    trainable_bytes: int
+    optimizers: list[torch.optim.Optimizer]
+    storages: list[torch.UntypedStorage]
 
 
-def storages(tensors: Iterable[Any], device: str) -> dict[int, int]:
-    """The bytes behind the real tensors on that kind of device, by their address."""
-    found: dict[int, int] = {}
+def storages_of(
+    tensors: Iterable[object], device: str
+) -> dict[int, torch.UntypedStorage]:
+    """Those behind the real tensors on that kind of device, by their address."""
+    found: dict[int, torch.UntypedStorage] = {}
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor):
             continue
@@ -42,33 +42,39 @@ def storages(tensors: Iterable[Any], device: str) -> dict[int, int]:
         # One that is half built, or that has no storage of its own, raises.
         with contextlib.suppress(RuntimeError, AttributeError, ValueError):
             if is_traceable_wrapper_subclass(tensor):
-                parts = (
-                    getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]
-                )
-                found.update(storages(parts, device))
+                parts = (getattr(tensor, n) for n in tensor.__tensor_flatten__()[0])
+                found.update(storages_of(parts, device))
             elif (storage := tensor.untyped_storage()).device.type == device:
-                found[storage.data_ptr()] = storage.nbytes()
+                found[storage.data_ptr()] = storage
     found.pop(0, None)
     return found
 
 
-def bytes_of(tensors: Iterable[Any], device: str) -> int:
-    return sum(storages(tensors, device).values())
+def bytes_of(tensors: Iterable[object], device: str) -> int:
+    return sum(storage.nbytes() for storage in storages_of(tensors, device).values())
 
 
-def _saved_by_autograd(tensors: Iterable[Any]) -> Iterator[Any]:
+@functools.cache
+def slot_names(kind: type) -> list[str]:
+    """The attributes through which an autograd node shows what it has saved."""
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _saved_by_autograd(tensors: Iterable[torch.Tensor]) -> Iterator[object]:
     """These may have no Python object. Those that a hook has packed are left packed."""
-    stack, seen = [getattr(tensor, "grad_fn", None) for tensor in tensors], {None}
+    stack, seen = [], set()
+    for tensor in tensors:
+        with contextlib.suppress(RuntimeError):  # a view that was edited under no_grad
+            stack.append(tensor.grad_fn)
     while stack:
-        if (node := stack.pop()) in seen:
+        if (node := stack.pop()) is None or node in seen:
             continue
         seen.add(node)
-        stack += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
-        for name in dir(node):
-            if name.startswith("_raw_saved_"):
-                with contextlib.suppress(RuntimeError):  # already freed
-                    for saved in pytree.tree_leaves(getattr(node, name)):
-                        yield getattr(saved, "data", None)
+        stack += [following for following, _ in node.next_functions]
+        for name in slot_names(type(node)):  # type: ignore[arg-type]
+            with contextlib.suppress(RuntimeError):  # already freed
+                for saved in pytree.tree_leaves(getattr(node, name)):
+                    yield getattr(saved, "data", None)
 
 
 def _bucket_bytes(model: Any, device: str) -> int:
@@ -78,33 +84,48 @@ def _bucket_bytes(model: Any, device: str) -> int:
     return bytes_of((p for p in trainable if p.grad is None or not shared), device)
 
 
-def take_census(device: str, tensors: Iterable[Any] = ()) -> Census:
-    """``tensors`` lead to an autograd graph, whose saved tensors count too."""
+def _all_objects() -> list[Any]:
+    objects = gc.get_objects()
+    if not gc.get_freeze_count():
+        return objects
+    # gc.freeze() hides objects from that list. Unfreezing would change what is
+    # collected, so they are found through the references of all that is in sight.
+    frame: Any = sys._getframe(1)
+    while frame := frame.f_back:
+        objects += [*frame.f_locals.values(), frame.f_globals]
+    found = fresh = {id(o): o for o in objects}
+    while fresh:
+        referents = filter(gc.is_tracked, gc.get_referents(*fresh.values()))
+        fresh = {id(o): o for o in referents if id(o) not in found}
+        found.update(fresh)
+    return list(found.values())
+
+
+def take_census(device: str) -> Census:
     kinds = (
         torch.Tensor,
         torch.optim.Optimizer,
         torch.nn.parallel.DistributedDataParallel,
     )
-    objects = gc.get_objects()
+    objects = _all_objects()
     # isinstance would ask each object for its class, which wakes lazy modules.
     wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
     wanted -= {FakeTensor, FunctionalTensor}
     objects = [found for found in objects if type(found) in wanted]
     with _disable_current_modes(), torch._C.DisableTorchFunction():
-        real = [t for t in objects if storages([t], device)]
+        real = [t for t in objects if storages_of([t], device)]
         parameters = [t for t in real if isinstance(t, torch.nn.Parameter)]
-        trainable: list[torch.Tensor] = [p for p in parameters if p.requires_grad]
         gradients = [t.grad for t in real if t.is_leaf]
-        total = bytes_of([*real, *gradients, *_saved_by_autograd(tensors)], device)
+        storages = storages_of([*real, *gradients, *_saved_by_autograd(real)], device)
+        total = sum(storage.nbytes() for storage in storages.values())
         total += sum(_bucket_bytes(m, device) for m in objects if hasattr(m, "reducer"))
         optimizers = [o for o in objects if isinstance(o, torch.optim.Optimizer)]
-        state = pytree.tree_leaves(
-            [list(getattr(o, "state", {}).values()) for o in optimizers]
-        )
+        state = [list(getattr(o, "state", {}).values()) for o in optimizers]
         return Census(
             total,
             bytes_of(parameters, device),
-            bytes_of(state, device),
-            trainable,
-            bytes_of(trainable, device),
+            bytes_of(pytree.tree_leaves(state), device),
+            [p for p in parameters if p.requires_grad],
+            optimizers,
+            list(storages.values()),
         )

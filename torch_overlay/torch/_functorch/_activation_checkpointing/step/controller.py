@@ -1,303 +1,450 @@
-"""When a step is measured, when it is planned, and which compiles that makes stale."""
+"""Decide what each call runs, and when the step gets a new plan."""
 
-import enum
 import gc
 import logging
 import math
 from collections.abc import Callable, Iterable
 
 import torch
-from torch._functorch import config
 
-from ..peak_limit import format_peak_limit
+from ..graphs.autograd_nodes import in_backward
 from ..warn import warn_once
-from .boundary import in_backward, StepBoundary
-from .census import take_census
-from .graphs import Call, Compile, StepGraph, waiting_graphs
-from .measured import MeasuredStep, Moment, Sample
-from .messages import describe_lowest, describe_plan
-from .meters import meter_for
-from .offload import Offloader
-from .planning import as_running, Evidence, plan_step, StepLimitError, StepPlan
+from . import messages, refusal
+from .allocator import has_room
+from .boundary import StepBoundary
+from .errors import StepLimitError
+from .forecast import Forecast
+from .graphs import Call, Compile, StepGraph
+from .history import History
+from .measured import MeasuredStep
+from .observer import Observer
+from .offload import CAN_OFFLOAD
+from .optimizers import needs_of
+from .planning import as_running, Evidence, plan_step, StepPlan
 from .recorder import Event, Recorder
+from .settings import Limit, LimitReader
 from .sharing import Share
+from .states import Cause, State, TRANSITIONS
 
 
 log = logging.getLogger(__name__)
 
-# If every step compiles something, plan after this many all the same.
-_MOST_MEASURED_STEPS = 8
-# Larger batches run lean until the run is this many times as old as at the last plan,
-# which keeps the number of compiles logarithmic.
-_PATIENCE = 1.5
+# Gradients and Adam's two moments, which the first step has yet to allocate.
+_COPIES_TO_COME = 3
+# A lean compile is replaced once its peak is over this share of the free room.
+_LEAN_ENOUGH = 0.8
 # Until a step is measured, eager code's saved tensors get this share of the free room.
 _FIRST_EAGER_SHARE = 0.1
-
-
-class State(enum.Enum):
-    """Steps are measured in every state but SETTLED."""
-
-    LEAN = "no plan yet"
-    CHECKING = "graphs recompile for a new plan, which a step then has to confirm"
-    SETTLED = "the plan holds"
-    CHANGED = "the step is no longer the one that was planned"
-
-
-class Cause(enum.Enum):
-    NEW_PLAN = "a plan was made that changes what runs"
-    CONFIRMED = "a measured step ran as the plan says"
-    POSTPONED = "larger batches came, but it is too soon for another plan"
-    SURPRISE = "a new graph, size or moment, or a peak over the limit"
-
-
-# The state after each cause. A pair that is not listed leaves the state as it is.
-TRANSITIONS = {
-    **{(state, Cause.NEW_PLAN): State.CHECKING for state in State},
-    **{(state, Cause.CONFIRMED): State.SETTLED for state in State},
-    (State.CHECKING, Cause.POSTPONED): State.SETTLED,
-    (State.CHANGED, Cause.POSTPONED): State.SETTLED,
-    (State.SETTLED, Cause.SURPRISE): State.CHANGED,
-}
+# If this share of the limit is freed for good, the step gets a new plan.
+_WORTH_A_PLAN = 0.05
+# A forecast of Inductor's memory may be this many times too high.
+_FORECAST_ERROR = 1.2
+# After this many backwards, a step is taken for one that never ends.
+_MOST_BACKWARDS = 2**14
 
 
 class Controller:
-    """There is one for the process, since the limit is the process's."""
+    """There is one for the process, since the limit is the process's.
+
+    With no limit in its ``settings`` it only measures, for the step's report.
+    """
 
     def __init__(
         self,
         device: torch.device,
-        limit: int | None,
-        reserve: float,
+        settings: dict[str, object],
         on_plan: Callable[["Controller", StepPlan], None],
     ) -> None:
-        """``on_plan`` gets each final plan. With no ``limit``, it only measures."""
-        self.device, self.limit, self.reserve = device, limit, reserve
-        self.target = int((limit or 0) * (1 - reserve))
-        self.meter, self.offloader = meter_for(device), Offloader(device)
-        self.state = State.LEAN
+        self.device, self.settings, self._on_plan = device, settings, on_plan
+        self.observer, self.state = Observer(device), State.LEAN
+        self.observer.find_parameters()
+        asked, reserve = settings["step_memory_limit"], settings["step_memory_reserve"]
+        self.has_limit = asked is not None
+        self._reader = LimitReader(asked, reserve, device)
+        self.limit: Limit = self._reader.read(self.observer.level)
+        self._may_offload = self.has_limit and bool(settings["step_memory_offload"])
         # By a hash of what they compute.
         self.graphs: dict[str, StepGraph] = {}
-        self.measured: list[MeasuredStep] = []
+        self.history, self._boundary = History(), StepBoundary()
         self.plan: StepPlan | None = None
-        self.steps = self.resident = 0
-        # After a refusal, the least that a new run would take.
+        self._forecast: Forecast | None = None
+        # The resident bytes of this step, and those that the plan allows for.
+        self._resident = self.planned_resident = 0
+        # What the first steps and their evaluations need, so far as that is known.
         self.floor = 0
         # Whether any backward has kept its graph for another.
         self.retains_graphs = False
-        self._on_plan, self._boundary = on_plan, StepBoundary()
-        self._recorder: Recorder | None = None
-        # The step at which the last plan was made, and how many were measured by then.
-        self._planned_at = self._measured_before = 0
-        self._planned_peak = 0
-        # The moment of each forward so far, and whether gradients were held at it.
-        self._seen: set[tuple[Moment, bool]] = set()
+        # The plan's line as it was last logged.
+        self._announced = ""
+        # The step that last went as planned, for the report.
+        self.last_step: MeasuredStep | None = None
+        self._restore_gradients: Callable[[], object] | None = None
 
     def _move(self, cause: Cause) -> None:
-        self.state = TRANSITIONS.get((self.state, cause), self.state)
+        if (state := TRANSITIONS.get((self.state, cause), self.state)) != self.state:
+            log.info("Step %d: %s %s", self.history.steps + 1, cause.value, state.value)
+        self.state = state
+
+    def is_for(self, device: torch.device, settings: dict[str, object]) -> bool:
+        names = "step_memory_limit", "step_memory_reserve"
+        return device == self.device and all(
+            settings[n] == self.settings[n] for n in names
+        )
 
     def evidence(self) -> Evidence:
-        frontiers = {g.name: g.frontier() for g in self.graphs.values() if g.compiles}
-        return Evidence(self.measured, frontiers, self.resident)
+        return self.history.evidence(self.graphs, self.limit.target)
+
+    # Which compile a call runs
+
+    def _is_expected(self, graph: str | None, is_read: bool) -> bool:
+        """Whether the plan foresees a forward now, and has the room for it."""
+        forecast, waiting = self._forecast, self._boundary.waiting()
+        if forecast is None or self.state is State.SURPRISED:
+            return False
+        if not forecast.expects(waiting, graph):
+            return False
+        if not is_read:
+            return self._resident <= self.planned_resident + forecast.slack
+        if not forecast.expects(waiting, graph, self.observer.level):
+            self.observer.recount()
+        return forecast.expects(waiting, graph, self.observer.level)
+
+    def _choose_compiles(self, is_expected: bool, is_hooked: bool) -> None:
+        for graph in self.graphs.values():
+            if not graph.checkpointed:
+                graph.runs_share = (
+                    is_expected
+                    and graph.shared_sizes is not None
+                    and graph.is_as_planned(is_hooked)
+                    and self._boundary.holding[graph.name] < graph.shared_calls
+                )
+
+    def free_room(self) -> int:
+        """About what a lean call can take, once the waiting calls are offloaded."""
+        observer, calls = self.observer, self._boundary.calls
+        level, to_come = observer.level, observer.trainable_bytes
+        if self._may_offload and CAN_OFFLOAD:
+            held = sum(c.footprint.held for c in calls if not c.is_checkpointed)
+            level -= max(held - observer.offloader.count().compiled_moved, 0)
+        if self.history.steps == 0:
+            to_come *= _COPIES_TO_COME
+        room = self.limit.target - level - max(to_come, self.history.eager_rise())
+        return 0 if self.limit.wants_lowest else max(room, 0)
+
+    def _retire_lean_compiles(self) -> None:
+        """A lean plan was low enough for the room at its compile, which may be gone."""
+        room = _LEAN_ENOUGH * self.free_room()
+        for graph in self.graphs.values():
+            for compile in graph.live_compiles(has_share=False):
+                peak = graph.charged(compile.plan.footprint).peak() * compile.growth
+                if peak > room and not (compile.is_lowest or graph.checkpointed):
+                    compile.is_stale = True
+
+    def _make_room(self, peak: int, args: Iterable[object], is_planned: bool) -> None:
+        """Offload until a call of this ``peak``, and the rest of its step, will fit."""
+        observer, offloader, size = self.observer, self.observer.offloader, 0
+        if self.state is State.LEAN:
+            share = _FIRST_EAGER_SHARE * self.free_room()
+            offloader.allowance = min(offloader.allowance, share)
+        if not (is_planned and self._forecast and self._forecast.fits):
+            rest = self.history.eager_rise() + observer.trainable_bytes
+            size = observer.level + peak + rest - self.limit.target
+        if size > 0 or observer.recorder or offloader.allowance < math.inf:
+            nodes = (call.node and call.node() for call in self._boundary.calls)
+            observer.level -= offloader.make_room(args, filter(None, nodes), size)
 
     # What the hooks report, in the order of a step
 
-    def before_guards(self) -> None:
-        """Before Dynamo picks a compile to run: the last chance to change plans."""
+    def before_guards(self, is_hooked: bool) -> None:
+        """A compiled function is entered, with saved-tensor hooks or without."""
         self._end_step_if_due()
-        if "other" in self._boundary.events:  # the step has begun
+        is_read = self._read()
+        if is_read and not (self._boundary.events["forward"] or in_backward()):
+            self._resident = self.observer.level
+        if not (self.has_limit and self.graphs):
             return
-        self._boundary.note("other", None)
-        self._measure_time_between_steps()
-        if self.limit is not None and self.plan is not None:
-            # Half of the reserve absorbs small changes, to spare them a compile.
-            room = max((self.limit + self.target) // 2 - self._planned_peak, 0)
-            if level := self.meter.grown_past(self.resident + room):
-                self.resident = level
-                self._make_plan()
+        is_expected = self._is_expected(None, is_read)
+        self._choose_compiles(is_expected, is_hooked)
+        if not is_expected and torch.is_grad_enabled():
+            self._retire_lean_compiles()
 
-    def expect_room(self, room: float) -> None:
-        """About this much is free for activations. It matters until a plan is made."""
-        if self.plan is None:
-            share = _FIRST_EAGER_SHARE * max(room, 0)
-            self.offloader.allowance = min(self.offloader.allowance, share)
+    def _read(self) -> bool:
+        if not self._boundary.calls:
+            self.observer.gradients_changed()
+        is_read = self.observer.read()
+        if is_read and not self._boundary.calls and not in_backward():
+            self.check_peak()
+        return is_read
 
-    def compiled(self, compile: Compile) -> None:
-        self.mark("compiled")
-        compile.graph.compiles.append(compile)
-        if compile.graph.shared_sizes is None:
-            self._move(Cause.SURPRISE)
+    def check_peak(self, what: str = "A step", advice: str = "") -> None:
+        if self.has_limit and self.observer.check_peak(self.limit.size, what, advice):
+            self._move(Cause.LIMIT_PASSED)
+
+    def compiled(self, compile: Compile | None) -> None:
+        """``compile`` is None for a graph with no backward."""
+        self._boundary.note("compiled", None)
+        self.observer.read("compiled", compile and Call(compile, compile.sizes))
+        if compile is not None:
+            compile.graph.compiles.append(compile)
 
     def before_forward(self, call: Call, args: Iterable[object]) -> None:
-        graph = call.compile.graph
-        graph.can_mix &= call.holds
-        if not in_backward():
-            self.before_guards()
-            if is_new := self._is_unforeseen(call):
+        graph, events = call.compile.graph, self._boundary.events
+        graph.can_mix &= not call.is_checkpointed
+        graph.holds_twice |= call.is_hooked
+        if not call.is_recompute:
+            self._end_step_if_due()
+            is_read = self._read()
+            if is_read and not (events["forward"] or in_backward()):
+                self._resident = self.observer.level
+            is_planned = self._is_expected(graph.name, is_read) and self._admits(call)
+            if not is_planned and self.has_limit:
                 self._move(Cause.SURPRISE)
-            is_due = self.state is not State.SETTLED and self._boundary.at_start
-            if self._recorder is None and (is_new or is_due):
-                self._start_measuring(args)
-            elif self._recorder is not None and not self._recorder.goes_on(args):
-                self._recorder = None
-                self.warn_if_no_step_ended()
-            is_needed = self._recorder or self.offloader.allowance < math.inf
-            if is_needed and self.limit is not None and config.step_memory_offload:
-                self.offloader.make_room(args)
-        if self._recorder is not None and graph.is_outgrown_by(call.sizes):
-            graph.grow_to(call.sizes)
+            if self._may_offload:
+                self._make_room(call.footprint.peak(), args, is_planned)
+            if self.state is State.LEAN and self.has_limit:
+                self._check_the_first_steps(call)
         self.mark("forward", call)
 
-    def mark(
-        self, event: Event, call: Call | None = None, tensors: Iterable[object] = ()
-    ) -> None:
-        events = self._boundary.events
-        has_compile = "compiled" in events
-        if event == "backward" and has_compile and self.limit and event not in events:
-            # A compile leaves cycles that hold the traced frame's tensors.
-            gc.collect()
+    def _admits(self, call: Call) -> bool:
+        """Whether the plan is for calls that take as much as this one."""
+        compile, graph = call.compile, call.compile.graph
+        if not graph.is_as_planned():
+            return False
+        if compile.has_share or not graph.growth:
+            return True
+        largest = graph.with_headroom(self.history.largest_sizes(graph.name))
+        return not compile.is_for_larger_calls and graph.load(call.sizes) <= graph.load(
+            largest
+        )
+
+    def before_inference(self, name: str, peak: int, args: Iterable[object]) -> None:
+        """``peak`` is an estimate for a call that has no backward."""
+        self._end_step_if_due()
+        self._read()
+        waiting, forecast = self._boundary.waiting(), self._forecast
+        if recorder := self.observer.recorder:
+            recorder.step.inference.add((waiting, name))
+        is_planned = forecast is not None and forecast.expects_inference(waiting, name)
+        if not is_planned and self.has_limit:
+            self._move(Cause.SURPRISE)
+        if self._may_offload and self._boundary.calls:
+            self._make_room(
+                peak, args, is_planned and self.state is not State.SURPRISED
+            )
+
+    def after_inference(self, peak: int) -> None:
+        level = self.observer.level
+        if self.observer.read("evaluated") and not self._boundary.calls:
+            if self.state is State.LEAN:  # more than that would be a one-time workspace
+                self.floor = max(self.floor, min(self.observer.peak, level + 2 * peak))
+            advice = " Such a call is not planned or sliced, so use smaller batches."
+            self.check_peak("A compiled call with no backward", advice)
+
+    def mark(self, event: Event, call: Call, tensors: Iterable[object] = ()) -> None:
+        if event == "dropped" and call not in self._boundary.calls:
+            return
+        if event == "backward":
+            self._before_backward(call)
+        elif event in ("done", "retained"):
+            self.observer.gradients_changed()
+            if self._restore_gradients is not None:
+                self._restore_gradients()
         self._boundary.note(event, call)
-        self.retains_graphs |= event == "retained"
-        if self._recorder is not None:
-            self._recorder.step.has_compile |= "compiled" in events
-            self._recorder.mark(event, call, tensors)
+        self.observer.mark(event, call, tensors)
+        # After a graph break, guards run with no call of ``before_guards``.
+        if event in ("returned", "done") and self._forecast is not None:
+            self._choose_compiles(self._is_expected(None, False), call.is_hooked)
+
+    def _before_backward(self, call: Call) -> None:
+        observer, graph, events = (
+            self.observer,
+            call.compile.graph,
+            self._boundary.events,
+        )
+        observer.gradients_changed()
+        if not self.has_limit:
+            return
+        if events["compiled"] and not events["backward"]:
+            gc.collect()  # a compile leaves cycles that hold the traced frame's tensors
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            self.retains_graphs = graph.holds_twice = True
+            if not graph.is_as_planned():
+                self._move(Cause.SURPRISE)
+        forecast = self._forecast
+        if self.state in (State.WATCHING, State.SETTLED) and forecast and forecast.fits:
+            return
+        if not observer.read():  # the last reading, and the gradients that came since
+            observer.level = max(
+                observer.level, self._resident + observer.gradient_bytes()
+            )
+        footprint = call.footprint
+        if self.state is State.LEAN:
+            self._refuse_unless_room(
+                self._least(call, footprint.backward - footprint.held)
+            )
+        elif self._may_offload:
+            # A call that ran the plan before the surprise cannot run lean any more.
+            self._make_room(footprint.backward, (), is_planned=False)
+            excess = observer.level + footprint.backward - self.limit.target
+            if excess > 0 and call.compile.has_share:
+                gradients = observer.gradients()
+                self._restore_gradients = observer.offloader.set_aside(
+                    gradients, excess
+                )
+
+    def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.observer.optimizers.add(optimizer)
+        if self.state is State.LEAN and self.has_limit and self.graphs:
+            state, temporaries, is_certain = needs_of(optimizer, self.device, True)
+            if is_certain and self.observer.read():
+                self._refuse_unless_room(state + temporaries)
 
     def end_step(self, optimizer: object) -> None:
         for call in self._boundary.optimizer_stepped(optimizer):
             self.mark("dropped", call)
         self._end_step_if_due()
 
-    # Measuring
+    # Refusing, which only the first steps may do
 
-    def is_measuring(self) -> bool:
-        return self.meter.is_recording
+    def _least(self, call: Call, size: int) -> int:
+        return size if call.compile.plan.is_exact else int(size / _FORECAST_ERROR)
 
-    def _is_unforeseen(self, call: Call) -> bool:
-        """Whether the plan knows nothing of this call's size, or of its moment."""
-        graph, boundary = call.compile.graph, self._boundary
-        moment = Moment(waiting_graphs(boundary.holding()), graph.name)
-        key = moment, "backward" in boundary.events
-        is_new = key not in self._seen or graph.is_outgrown_by(call.sizes)
-        self._seen.add(key)
-        return is_new and self.plan is not None and self.limit is not None
+    def _check_the_first_steps(self, call: Call) -> None:
+        backwards = self._boundary.events["backward"]
+        if not self.history.steps and backwards and not self._boundary.calls:
+            if not in_backward() and not self.observer.optimizers:
+                self.observer.find_parameters()
+                if not self.observer.optimizers:
+                    messages.warn_of_no_step()
+            if backwards > _MOST_BACKWARDS:
+                self.observer.recorder = None
+                messages.warn_of_no_step()
+        self._refuse_unless_room(self._least(call, call.footprint.peak()), call)
 
-    def _start_measuring(self, args: Iterable[object]) -> None:
-        if self.meter.start(args):
-            trainable = take_census(self.device.type).trainable
-            holding = self._boundary.holding()
-            self._recorder = Recorder(self.meter, self.offloader, trainable, holding)
-            if not self._boundary.at_start:
-                self._recorder.step.resident = self.resident
-        elif self.plan is None and self.limit is not None:
-            warn_once(
-                "step_memory_limit cannot measure a CPU step while a profiler runs. "
-                "Until that stops, the graphs keep their leanest plans."
-            )
+    def _refuse_unless_room(self, size: int, call: Call | None = None) -> None:
+        """``size`` more bytes are about to be allocated, for certain."""
+        if self.observer.level + size <= self.limit.size:
+            return
+        if not has_room(self.device, size):
+            raise self.out_of_room(details=call.compile.floor if call else "")
+        warn_once(
+            "step_memory_limit cannot be met on the first plans. The step goes on for "
+            "now, to measure the lowest limit that would do."
+        )
 
-    def stop_measuring(self) -> MeasuredStep | None:
-        recorder, self._recorder = self._recorder, None
-        if recorder is None:
-            self.meter.stop()
-            return None
-        if (step := recorder.stop()) is not None:
-            self.measured.append(step)
-            self.resident = max(self.resident, step.resident)
-        return step
+    def out_of_room(self, peak: int = 0, details: str = "") -> StepLimitError:
+        """The refusal for a step that cannot be measured to its end."""
+        peaks = [
+            c.plan.peak
+            for graph in self.graphs.values()
+            for c in graph.live_compiles(False)
+        ]
+        activations = max([peak, *peaks])
+        error = refusal.estimated(
+            self.observer, self.limit, activations, self.floor, details
+        )
+        self.start_again()
+        return error
 
-    def _measure_time_between_steps(self) -> None:
-        """A second optimizer, or an evaluation, may run after a step has ended."""
-        self.meter.mark(0)
-        if readings := self.meter.stop():
-            peak, last = readings[0].peak, self.measured[-1]
-            last.add(Moment(), Sample(peak))
-            last.peak = max(last.peak, peak)
-            if self._warn_if_over(peak) and self.plan is not None:
-                self._make_plan()
-
-    def _warn_if_over(self, peak: int) -> bool:
-        if self.limit is None or peak <= self.limit:
-            return False
-        sizes = format_peak_limit(peak), format_peak_limit(self.limit)
-        log.warning("A step peaked at %s, over the step_memory_limit of %s.", *sizes)
-        return True
-
-    def warn_if_no_step_ended(self) -> None:
-        if self.steps == 0 and self.limit is not None:
-            warn_once(
-                "step_memory_limit had no effect beyond giving each graph its leanest "
-                "plan, since no step was seen to end. Use a torch.optim optimizer, or "
-                "call end_step() after each update of the parameters: from "
-                "torch._functorch._activation_checkpointing.step_limit import end_step"
-            )
+    def start_again(self) -> None:
+        """Forget the steps so far. The script may try again with a smaller batch."""
+        self._move(Cause.REFUSED)
+        for call in list(self._boundary.calls):
+            self.mark("dropped", call)
+        self._boundary.reset()
+        self.observer.read()
+        self.observer.recorder, self.observer.peak = Recorder(), 0
+        self.observer.offloader.allowance = math.inf
+        self.history, self.floor = History(), 0
 
     # Planning
 
     def _end_step_if_due(self) -> None:
         if not self._boundary.has_ended():
             return
+        observer, history = self.observer, self.history
+        self._read()
+        step = observer.recorder and observer.recorder.step
+        is_over = step is not None and step.peak > self.limit.size
+        is_planned = self.state in (State.WATCHING, State.SETTLED) and not is_over
+        if step is not None:
+            step.resident = self._resident
+        elif self.state is State.LEAN and self.has_limit:
+            messages.warn_of_profiler()
+        history.add(step, self._resident, is_planned)
         self._boundary.reset()
-        self.steps += 1
-        is_outgrown = any(g.has_outgrown_its_share() for g in self.graphs.values())
-        is_too_soon = self.steps < _PATIENCE * self._planned_at
-        if (step := self.stop_measuring()) is None:
-            is_over = self._warn_if_over(self.meter.new_peak())
-            if is_over or (is_outgrown and not is_too_soon):
-                self._move(Cause.SURPRISE)
-            return
-        known = self.plan.moments.keys() if self.plan else set()
-        is_foreseen = not self._warn_if_over(step.peak) and known >= step.samples.keys()
-        has_waited = len(self.measured) - self._measured_before >= _MOST_MEASURED_STEPS
-        if is_foreseen and self.state is State.CHECKING and not is_outgrown:
-            self._settle()
-        elif is_foreseen and is_outgrown and is_too_soon:
-            self._move(Cause.POSTPONED)
-        elif has_waited or not step.has_compile:
-            # That is never the first step, which lacks the optimizer's state.
-            self._make_plan()
-        if self.state is not State.SETTLED or self.device.type != "cpu":
-            self.meter.start(())  # for the time between steps
+        self._move(Cause.STEP_ENDED)
+        is_urgent = is_over or self.state is State.LEAN
+        if step and not is_planned and history.needs_a_plan(step, is_urgent):
+            self._make_plan(step)
+        elif step and is_planned:
+            self._confirm(step)
+        if history.has_freed(_WORTH_A_PLAN * self.limit.size):
+            self._make_plan(None)
+        observer.recorder = None if self.state is State.SETTLED else Recorder()
 
-    def _make_plan(self) -> None:
-        evidence = self.evidence()
-        plan = (as_running if self.limit is None else plan_step)(evidence, self.target)
-        self._planned_at, self._measured_before = self.steps, len(self.measured)
-        self._planned_peak = plan.peak()
-        if self.limit is not None and self._planned_peak > self.limit:
-            raise self._refusal(evidence, plan)
-        changes = plan.movable > min(plan.allowance, self.offloader.allowance)
-        self.plan, self.offloader.allowance = plan, plan.allowance
-        for graph in self.graphs.values():
+    def _fastest_plan(self) -> tuple[Evidence, StepPlan]:
+        evidence, limit = self.evidence(), self.limit
+        if not self.has_limit:
+            return evidence, as_running(evidence, 0)
+        return evidence, plan_step(evidence, 0 if limit.wants_lowest else limit.target)
+
+    def _make_plan(self, last: MeasuredStep | None) -> None:
+        history, observer = self.history, self.observer
+        self.limit = self._reader.read(observer.level, observer.meter.cached)
+        evidence, plan = self._fastest_plan()
+        if last and plan.peak() > self.limit.size and len(history.measured) > 1:
+            # Older steps may be of a kind that is over, such as before a layer thawed.
+            history.measured = [last]
+            evidence, plan = self._fastest_plan()
+        if self.state is State.LEAN:
+            self.floor = refusal.least_for_a_new_run(
+                evidence, plan, self.floor, _FIRST_EAGER_SHARE
+            )
+        if last and plan.peak() > self.limit.size:
+            if last.peak <= self.limit.size:  # it works, whatever the estimates say
+                plan = as_running(evidence, plan.target, observer.offloader.allowance)
+            elif self.state is State.LEAN:
+                self._on_plan(self, plan)
+                error = refusal.measured(
+                    evidence, plan, self.limit, self.floor, self.device
+                )
+                self.start_again()
+                raise error
+        growth = plan.room_to_grow(evidence.resident)
+        for graph in (graphs := self.graphs.values()):
+            sizes = history.largest_sizes(graph.name)
             if graph.name in plan.shares:
-                changes |= graph.take_share(plan.shares[graph.name])
-        if changes:
-            self._move(Cause.NEW_PLAN)
-        else:
-            self._settle()
+                graph.take_share(plan.shares[graph.name], sizes, growth)
+            else:
+                graph.give_up_share()
+        observer.offloader.allowance = plan.allowance
+        self.planned_resident = evidence.resident
+        history.planned()
+        self._adopt(plan)
+        self._move(Cause.PLANNED)
+        if last and not (plan.moved() or any(map(StepGraph.awaits_compile, graphs))):
+            self._confirm(last)  # it ran just what the plan says
 
-    def _refusal(self, evidence: Evidence, lowest: StepPlan) -> StepLimitError:
-        # A new run has to get through its first steps on lean plans, too.
-        lean = 0.0
-        if self.plan is None:
-            lean = max(step.peak for step in self.measured)
-            odds = _FIRST_EAGER_SHARE / (1 - _FIRST_EAGER_SHARE)
-            lean += min(lowest.movable, odds * (lean - self.resident))
-        self.floor = math.ceil(max(lowest.peak(), lean))
-        needed = math.ceil(self.floor / (1 - self.reserve))
-        self._on_plan(self, lowest)
-        census = take_census(self.device.type)
-        details = describe_lowest(evidence, lowest, census, self.reserve)
-        return StepLimitError(self.limit or 0, needed, details)
-
-    def _settle(self) -> None:
-        self._move(Cause.CONFIRMED)
-        self._measured_before, evidence = len(self.measured), self.evidence()
-        plan = as_running(evidence, self.target, self.offloader.allowance)
-        self._on_plan(self, plan)
-        if self.limit is not None:
-            self.meter.new_peak()
-            log.warning("%s", describe_plan(evidence, plan, self.limit))
+    def _adopt(self, plan: StepPlan) -> None:
+        self.plan = plan
+        self._forecast = Forecast(plan, self.history.measured, self.limit.size)
 
     def revise(self, graph: str, share: Share) -> None:
         """A recompile has found the graph's real plan, which the next ones count on."""
         if self.plan is not None:
-            self.plan = self.plan._replace(shares={**self.plan.shares, graph: share})
-            self._planned_peak = self.plan.peak()
+            self._adopt(self.plan._replace(shares={**self.plan.shares, graph: share}))
+
+    def _confirm(self, step: MeasuredStep) -> None:
+        """``step`` went as planned."""
+        if self.plan is not None and self.history.confirms_plan():
+            self.last_step = step
+            self._on_plan(self, self.plan)
+            line = messages.describe_plan(
+                self.evidence(), self.plan, self.limit, self.floor
+            )
+            if self.has_limit and line != self._announced:
+                self._announced = line
+                log.warning("%s", line)
+        if self.history.is_quiet():
+            self._move(Cause.QUIET)

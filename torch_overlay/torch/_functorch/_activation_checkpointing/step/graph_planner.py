@@ -1,9 +1,8 @@
 """Plan one graph under ``step_memory_limit``: lean at first, and later to its share."""
 
-import functools
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -16,27 +15,25 @@ from ..graphs.planning_graph import PlanningGraph
 from ..graphs.size_ranges import bytes_by_growth
 from ..graphs.sizes import limited_device, Sizes, tensors_of
 from ..memory_model.at_peak import at_peak
-from ..memory_model.plan import Plan
+from ..memory_model.plan import Footprint, Plan
 from ..peak.decision import decide_by_budget, Decision
+from ..peak.graph_model import peak_in_order
 from ..peak.planner import PeakPlanner
 from ..peak.refusal import describe_floor, input_shapes
 from ..peak.space import MANY_CALLS, PlanSpace
-from ..peak_limit import format_peak_limit
 from ..warn import logging_failure, warn_once
-from .census import Census, take_census
 from .controller import Controller
 from .graphs import Compile, StepGraph
-from .messages import describe_residents
-from .planning import StepLimitError, StepPlan
-from .sharing import Mix, Share
+from .planning import StepPlan
+from .sharing import Share
 
 
-# Gradients and Adam's two moments, which the first compile cannot see yet.
-_COPIES_TO_COME = 3
 # A lean plan, or a probe, takes at most this share of the room that seems to be free.
 _CAUTION = 0.4
-# A lean plan serves batches up to this many times larger than that of its compile.
+# A lean plan serves batches that are at least this many times as large as its own.
 _LEAN_GROWTH = 2
+# With room for batches this many times as large, the default plan needs no checking.
+_AMPLE_GROWTH = 1.5
 
 
 @dataclass
@@ -44,11 +41,13 @@ class StepRequest:
     """One graph's way through the compiler, under a step limit or a step's report."""
 
     has_limit: bool
-    # The arguments of the call that is being compiled.
-    args: Sequence[object]
+    # Whether a checkpoint of the user's is around the call that is being compiled.
+    is_checkpointed: bool
     controller_for: Callable[[torch.device], Controller | None]
     # The planner's answer, if the graph is part of the step.
     answer: tuple[Controller, Compile] | None = None
+    # If it has no backward, the estimated peak of a call.
+    inference: int | None = None
 
 
 current_request: ContextVar[StepRequest | None] = ContextVar("request", default=None)
@@ -61,15 +60,6 @@ def _identity(joint: PlanningGraph) -> str:
         for node in joint.graph.nodes
     ]
     return hashlib.sha256(repr(nodes).encode()).hexdigest()
-
-
-def _device_has_room(device: torch.device, size: int) -> bool:
-    with torch.utils._python_dispatch._disable_current_modes():
-        try:
-            torch.empty(size, dtype=torch.uint8, device=device)
-        except RuntimeError:
-            return False
-    return True
 
 
 class StepPlanner(PeakPlanner):
@@ -108,82 +98,119 @@ class StepPlanner(PeakPlanner):
             plans += self.space.frontier(MANY_CALLS, variants)
         return list(dict.fromkeys(plans))
 
-    def _compile(
-        self, graph: StepGraph, plan: Plan, has_share: bool, mix: Mix | None = None
-    ) -> Compile:
+    def _describe(self, graph: StepGraph, plan: Plan) -> None:
+        """Give the step the graph's frontier, at least as far down as ``plan``."""
+        if graph.plans and plan.variant <= max(p.variant for p in graph.plans):
+            return
         space, sizes = self.space, self.space.sizes
-        if not graph.plans:
-            totals = bytes_by_growth(self.joint.graph, sizes)
-            graph.growth = {e: size / sizes.of(e) for e, size in totals.items()}
-            graph.sizes, graph.input_shapes = sizes.values, input_shapes(space.model)
-            candidates = self._candidates(plan if self._request.has_limit else None)
-            graph.plans = list(map(self._without_results, candidates))
-            graph.forward_flops = space.forward_flops
-            graph.gradient_bytes = space.model.parameter_gradient_bytes()
-        memory = space.models[plan.variant].graph
-        alive = at_peak(memory, space.estimate(plan)).roles.keys()
-        gradients = min(memory.bytes_of(memory.gradients & alive), graph.gradient_bytes)
-        plan = self._without_results(plan)
-        return Compile(graph, plan, sizes.values, has_share, mix, gradients)
+        totals = bytes_by_growth(self.joint.graph, sizes)
+        graph.growth = {expr: size / sizes.of(expr) for expr, size in totals.items()}
+        graph.sizes, graph.input_shapes = sizes.values, input_shapes(space.model)
+        candidates = self._candidates(plan if self._request.has_limit else None)
+        graph.plans = list(map(self._without_results, candidates))
+        graph.forward_flops = space.forward_flops
+        graph.gradient_bytes = space.model.parameter_gradient_bytes()
 
-    def _for_its_share(self, step_plan: StepPlan, name: str) -> Share:
-        space, sharing = self.space, step_plan.sharing()
-        mix = step_plan.shares[name].mix
-        excess = sharing.excess(name, True, mix)
-        calls = {sharing.other_calls(name), 0 if space.returns_a_loss() else MANY_CALLS}
+    def _compile(self, graph: StepGraph, plan: Plan, growth: float = 1) -> Compile:
+        self._describe(graph, plan)
+        memory, sizes = self.space.models[plan.variant].graph, self.space.sizes
+        alive = at_peak(memory, self.space.estimate(plan)).roles.keys()
+        gradients = min(memory.bytes_of(memory.gradients & alive), graph.gradient_bytes)
+        if self.range.is_dynamic and growth < math.inf:
+            self.range.guard_above(sizes, plan.peak, int(plan.peak * (growth - 1)))
+        return Compile(
+            graph,
+            self._without_results(plan),
+            sizes.values,
+            growth=growth if self.range.is_dynamic else 1,
+            gradients_at_peak=gradients,
+        )
+
+    def _plan_at(self, controller: Controller, sizes: Sizes) -> PlanSpace:
+        room = max(controller.limit.target - controller.observer.level, 0)
+        self.space = PlanSpace(self.joint, sizes, room * _CAUTION, False)
+        return self.space
+
+    def _with_room_to_grow(
+        self, controller: Controller, step_plan: StepPlan, graph: StepGraph
+    ) -> Compile | None:
+        """The default plan, for much larger batches too, if there is room for them."""
+        # Only half of it is used, so that a small change does not cost a recompile.
+        growth = (1 + step_plan.room_to_grow(controller.planned_resident)) / 2
+        largest = growth * graph.load(graph.shared_sizes or {})
+        growth = largest / graph.load(self.range.current.values)
+        if growth < _AMPLE_GROWTH or largest < _AMPLE_GROWTH * graph.load(
+            graph.shared_sizes or {}
+        ):
+            return None
+        return self._compile(
+            graph, self._plan_at(controller, self.range.current).default, growth
+        )
+
+    def _for_its_share(
+        self,
+        controller: Controller,
+        step_plan: StepPlan,
+        graph: StepGraph,
+        sizes: Sizes,
+    ) -> Compile:
+        space, sharing = self._plan_at(controller, sizes), step_plan.sharing()
+        mix = step_plan.shares[graph.name].mix
+        excess_of = sharing.excess(graph.name, True, mix)
+        calls = (
+            sharing.other_calls(graph.name),
+            0 if space.returns_a_loss() else MANY_CALLS,
+        )
+
+        def excess(footprint: Footprint) -> int:
+            return excess_of(graph.charged(footprint))
 
         def pick(margin: int) -> Plan | None:
-            return space.best_within(lambda f: excess(f) + margin, sorted(calls))
+            return space.best_within(lambda f: excess(f) + margin, sorted(set(calls)))
 
         plan = space.fit(pick, excess, step_plan.target) or min(
             self._candidates(), key=lambda plan: excess(plan.footprint)
         )
-        plan = space.measure(plan)
+        compile = self._compile(graph, plan := space.measure(plan))
+        compile.mix = mix
+        controller.revise(graph.name, Share(graph.scaled(plan, 1), mix))
+        return compile
+
+    def _lean(self, controller: Controller, graph: StepGraph) -> Compile:
+        space = self._plan_at(controller, self.range.current)
+        room = controller.free_room() * _CAUTION / (1 + graph.holds_twice)
         if self.range.is_dynamic:
-            self.range.guard_above(space.sizes, plan.peak, 0)
-        return Share(plan, mix)
+            # A checkpoint needs the same compile twice, so one has to serve all sizes.
+            room = 0 if self._request.is_checkpointed else room / _LEAN_GROWTH
+        plan = space.lean(room, is_followed=not space.returns_a_loss())
+        is_lowest = plan.peak > room
+        growth = math.inf if is_lowest else _LEAN_GROWTH * room / max(plan.peak, 1)
+        compile = self._compile(graph, plan, growth)
+        compile.is_lowest = is_lowest
+        if is_lowest:
+            compile.floor = describe_floor(space, plan)
+        return compile
 
-    def _lean(self, controller: Controller, census: Census, level: int) -> Plan:
-        space, is_dynamic = self.space, self.range.is_dynamic
-        copies = _COPIES_TO_COME if controller.steps == 0 else 1
-        free = controller.target - level - copies * census.trainable_bytes
-        controller.expect_room(free)
-        growth = _LEAN_GROWTH if is_dynamic else 1
-        lean = functools.partial(space.lean, is_followed=not space.returns_a_loss())
-        plan = lean(free * _CAUTION / growth)
-        if is_dynamic and plan != lean(0):
-            self.range.guard_above(space.sizes, plan.peak, plan.peak * (growth - 1))
-        return plan
-
-    def _refusal(
-        self, controller: Controller, census: Census, level: int, plan: Plan
-    ) -> StepLimitError | None:
-        """An error, if neither the limit nor the device has room for ``plan``."""
-        if level + plan.peak <= (limit := controller.limit or 0):
-            return None
-        if _device_has_room(controller.device, plan.peak):
-            warn_once(
-                "step_memory_limit cannot be met. The step goes on for now, to "
-                "measure the lowest limit that would do."
-            )
-            return None
-        details = (
-            f" That counts only what exists so far:{describe_residents(census)}"
-            f"\n  this graph's least activations: {format_peak_limit(plan.peak)}"
-            f"{describe_floor(self.space, plan)}"
-        )
-        needed = math.ceil((level + plan.peak) / (1 - controller.reserve))
-        return StepLimitError(limit, needed, details)
-
-    def _shared_sizes(self, graph: StepGraph) -> Sizes | None:
-        """The sizes of the graph's share, if the call that is compiling may run it."""
-        if graph.shared_sizes is None or not graph.takes_share_now():
-            return None
-        sizes = self.range.at(graph.shared_sizes) or self.range.at(graph.seen)
-        if sizes is not None and not self.range.is_within(sizes):
+    def _shared(self, controller: Controller, graph: StepGraph) -> Compile:
+        step_plan, wanted = controller.plan, graph.shared_sizes
+        if step_plan is None or wanted is None:  # a checkpoint's call outlived its plan
+            sizes = None
+        elif graph.growth and (
+            found := self._with_room_to_grow(controller, step_plan, graph)
+        ):
+            found.has_share = True
+            return found
+        else:
+            sizes = self.range.at(graph.with_headroom(wanted)) or self.range.at(wanted)
+        if step_plan is not None and sizes is not None:
+            if self.range.is_within(sizes):
+                compile = self._for_its_share(controller, step_plan, graph, sizes)
+                compile.has_share = True
+                return compile
             self.range.guard_beyond(sizes)
-            return None
-        return sizes
+        compile = self._lean(controller, graph)
+        compile.is_for_larger_calls = True
+        return compile
 
     def _within_the_limit(self, controller: Controller, graph: StepGraph) -> Decision:
         if self.joint.settings.peak_limit is not None:
@@ -194,28 +221,12 @@ class StepPlanner(PeakPlanner):
         for node in self.joint.node_info.required_fw_nodes:
             if is_collective(node.target):
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        census = take_census(controller.device.type, self._request.args)
-        is_cpu = controller.device.type == "cpu"
-        level = census.total if is_cpu else controller.meter.level()
-        room, sizes = max(controller.target - level, 0), self._shared_sizes(graph)
-        self.space = PlanSpace(
-            self.joint, sizes or self.range.current, room * _CAUTION, False
-        )
-        if sizes is not None and controller.plan is not None:
-            share = self._for_its_share(controller.plan, graph.name)
-            controller.revise(graph.name, share)
-            compile = self._compile(graph, share.plan, True, share.mix)
-            decision = self.space.decide(share.plan)
-            decision.peak = share.plan.peak
-        else:
-            plan = self._lean(controller, census, level)
-            compile, decision = (
-                self._compile(graph, plan, False),
-                self.space.decide(plan),
-            )
-            decision.error = self._refusal(controller, census, level, plan)
+        compile = (self._shared if graph.runs_share else self._lean)(controller, graph)
         self.warn_of_guesses()
-        self._request.answer, decision.step_graph = (controller, compile), graph.name
+        self._request.answer = controller, compile
+        decision = self.space.decide(compile.plan)
+        decision.step_graph = graph.name
+        decision.peak = compile.plan.peak if compile.has_share else None
         return decision
 
     def choose(self) -> Decision:
@@ -231,8 +242,16 @@ class StepPlanner(PeakPlanner):
         if controller is not None:  # the step is only measured, for its report
             with logging_failure():
                 plan, graph = self.space.plan_of(decision), self._join(controller)
-                request.answer = controller, self._compile(graph, plan, False)
+                request.answer = controller, self._compile(graph, plan, math.inf)
         return decision
+
+
+def note_inference_graph(graph: torch.fx.Graph) -> None:
+    """A graph with no backward never reaches the partitioner, and has no plan."""
+    if (request := current_request.get()) is not None:
+        peak = peak_in_order(graph, Sizes(graph), lambda node: 0)
+        request.inference = peak
+        request.controller_for(limited_device(graph))
 
 
 def planner_for_the_step(joint: PlanningGraph) -> PeakPlanner | None:

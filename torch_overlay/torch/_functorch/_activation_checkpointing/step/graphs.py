@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import sympy
 
@@ -28,27 +29,31 @@ class StepGraph:
     input_shapes: str = ""
     # The bytes that it allocates, as a polynomial in its symbols; empty if static.
     growth: dict[sympy.Expr, float] = field(default_factory=dict)
-    # Its frontier at ``sizes``, which are those of its first compile.
+    # Its frontier at ``sizes``, which are those of a lean compile.
     sizes: SizeValues = field(default_factory=dict)
     plans: list[Plan] = field(default_factory=list)
     forward_flops: int = 0
     # The parameters' gradients, which no plan and no batch size changes.
     gradient_bytes: int = 0
-    # The largest sizes that it was called with, and those to plan for, a little above.
-    seen: SizeValues = field(default_factory=dict)
-    largest: SizeValues = field(default_factory=dict)
-    # The sizes that its share is for; None until it has one.
-    shared_sizes: SizeValues | None = None
     compiles: list[Compile] = field(default_factory=list)
-    # How many of its calls are waiting, and how many of those may run its share.
-    waiting: int = 0
-    shared_calls: int | None = None
+    # Dynamo's ids of the frames that it is part of.
+    frames: set[int | None] = field(default_factory=set)
+    # The largest sizes that its share is for. None while all of its calls run lean.
+    shared_sizes: SizeValues | None = None
+    # How many of the calls that wait at once may run its share.
+    shared_calls: float = math.inf
     # False if a guard could not tell its calls apart: under a checkpoint, or under DDP.
     can_mix: bool = True
+    # Whether its saved tensors exist twice, or outlive their use: under saved-tensor
+    # hooks, or retain_graph=True.
+    holds_twice: bool = False
+    _held_twice_when_planned: bool = False
+    # Whether its next call runs its share. The controller sets this; guards read it.
+    runs_share: bool = False
+    # Its calls under a checkpoint that await their backward. The checkpoint will run
+    # them again, and must then get the same compile, so ``runs_share`` may not change.
+    checkpointed: int = 0
     _loads: dict[tuple[int, ...], float] = field(default_factory=dict)
-
-    def takes_share_now(self) -> bool:
-        return self.shared_calls is None or self.waiting < self.shared_calls
 
     def load(self, sizes: SizeValues) -> float:
         key = tuple((sizes := {**self.sizes, **sizes}).values())
@@ -57,62 +62,97 @@ class StepGraph:
             self._loads[key] = sum(terms) or 1
         return self._loads[key]
 
-    def is_outgrown_by(self, sizes: SizeValues) -> bool:
-        if not sizes:
-            return False
-        return not self.largest or self.load(sizes) > self.load(self.largest)
-
-    def has_outgrown_its_share(self) -> bool:
-        """Whether larger calls were seen than its share is for. They run lean."""
-        return self.shared_sizes not in (None, self.largest)
-
-    def grow_to(self, sizes: SizeValues) -> None:
+    def with_headroom(self, sizes: SizeValues) -> SizeValues:
         """A size that varies will soon be a little larger still, so plan for that."""
-        self.seen, self.largest = sizes, dict(sizes)
-        for symbol, size in sizes.items():
-            if size != self.sizes.get(symbol):
-                power_of_two = 1 << (size - 1).bit_length()
-                self.largest[symbol] = min(int(size * _HEADROOM), power_of_two)
+        return {
+            symbol: min(int(size * _HEADROOM), 1 << (size - 1).bit_length())
+            if size != self.sizes.get(symbol)
+            else size
+            for symbol, size in sizes.items()
+        }
 
-    def compile_of_largest_calls(self) -> Compile:
-        current = [c for c in self.compiles if not c.is_stale] or self.compiles
-        wants_share = self.shared_sizes == self.largest
-        return max(reversed(current), key=lambda c: c.has_share == wants_share)
+    def charged(self, footprint: Footprint) -> Footprint:
+        """What a call takes from the step, given its plan's footprint."""
+        forward, held, backward = footprint
+        extra = held * self.holds_twice
+        return Footprint(forward + extra, held, backward + extra)
 
-    def take_share(self, share: Share) -> bool:
-        """Make the compiles stale that do not run ``share``. True if there are any."""
-        is_for_largest = self.shared_sizes == self.largest
-        is_lean = not any(c.has_share and not c.is_stale for c in self.compiles)
-        stays = share == self.frontier().running and (is_lean or is_for_largest)
-        self.shared_sizes = self.largest
-        if not stays:
-            self.shared_calls = None if share.mix is None else share.mix.calls
-            for compile in self.compiles:
-                compile.is_stale = compile.has_share or share.mix is None
-        return not stays
+    def is_as_planned(self, is_hooked: bool = False) -> bool:
+        return self._held_twice_when_planned or not (self.holds_twice or is_hooked)
 
-    def _at_largest(self, plan: Plan, sizes: SizeValues) -> Plan:
-        """Scale a plan for ``sizes``. That is rough; a recompile finds the true one."""
-        if (ratio := self.load(self.largest) / self.load(sizes)) == 1:
-            return plan
+    def live_compiles(self, has_share: bool) -> list[Compile]:
+        return [c for c in self.compiles if c.has_share == has_share and not c.is_stale]
+
+    def scaled(self, plan: Plan, ratio: float) -> Plan:
+        """For ``ratio`` times the load. Only a recompile makes it exact."""
         forward, held, backward = plan.footprint
         fixed = min(self.gradient_bytes, backward)
         backward = max(fixed + int((backward - fixed) * ratio), int(held * ratio))
-        footprint = Footprint(int(forward * ratio), int(held * ratio), backward)
+        footprint = self.charged(
+            Footprint(int(forward * ratio), int(held * ratio), backward)
+        )
         time, flops = plan.time * ratio, plan.flops_redone * ratio
         return plan._replace(footprint=footprint, time=time, flops_redone=flops)
 
-    def frontier(self) -> Frontier:
-        now, load = self.compile_of_largest_calls(), self.load(self.largest)
-        lean = [c.plan for c in self.compiles if not c.has_share]
+    def frontier(self, sizes: SizeValues) -> Frontier:
+        """Its plans for calls of up to ``sizes``."""
+        load = self.load(self.with_headroom(sizes))
+
+        def plan_of(compile: Compile) -> Plan:
+            return self.scaled(compile.as_measured(), load / self.load(compile.sizes))
+
+        lean = self.live_compiles(False)
+        now = (self._serving(sizes) or lean or self.compiles)[-1]
+        ratio = load / self.load(self.sizes)
         return Frontier(
-            [self._at_largest(plan, self.sizes) for plan in self.plans],
-            Share(self._at_largest(now.as_measured(), now.sizes), now.mix),
-            lean[-1] if lean and self.can_mix and not self.growth else None,
+            [self.scaled(plan, ratio) for plan in self.plans],
+            Share(plan_of(now), now.mix),
+            plan_of(lean[-1]) if lean and self.can_mix and not self.growth else None,
             load,
-            self.forward_flops * load / self.load(self.sizes),
+            self.forward_flops * ratio,
             now.gradients_at_peak,
         )
+
+    def _serving(self, sizes: SizeValues) -> list[Compile]:
+        """The compiles with a share that admit ``sizes``."""
+        shared, load = self.live_compiles(True), self.load(sizes)
+        return [c for c in shared if load <= self.load(c.sizes) * c.growth]
+
+    def take_share(self, share: Share, sizes: SizeValues, growth: float) -> None:
+        """Make the compiles stale that do not run ``share``.
+
+        The step has room for calls that are ``growth`` times as large as ``sizes``.
+        """
+        serving, most = (
+            self._serving(sizes),
+            growth * self.load(self.with_headroom(sizes)),
+        )
+        self._held_twice_when_planned = self.holds_twice
+        stays = share == self.frontier(sizes).running
+        if (
+            stays
+            and serving
+            and all(self.load(c.sizes) * c.growth <= most for c in serving)
+        ):
+            return
+        self.give_up_share()
+        if serving or not stays:  # otherwise its lean plan is its share
+            self.shared_sizes = sizes
+            self.shared_calls = math.inf if share.mix is None else share.mix.calls
+
+    def give_up_share(self) -> None:
+        self.shared_sizes = None
+        for compile in self.compiles:
+            compile.is_stale |= compile.has_share or compile.is_for_larger_calls
+
+    def stay_lean(self) -> None:
+        self.give_up_share()
+        self.plans, self.runs_share = [], False
+        for compile in self.compiles:
+            compile.is_lowest = True
+
+    def awaits_compile(self) -> bool:
+        return self.shared_sizes is not None and not self.live_compiles(True)
 
 
 @dataclass(eq=False)
@@ -124,38 +164,55 @@ class Compile:
     sizes: SizeValues
     # Whether it was made for the graph's share. If not, it is lean.
     has_share: bool = False
+    # A lean compile that takes the calls which are too large for the share.
+    is_for_larger_calls: bool = False
+    # Its guards admit calls that are this many times as large as ``sizes``.
+    growth: float = 1
+    # Whether there is no lower plan that a lean compile could have had.
+    is_lowest: bool = True
+    # What sets its peak, in words, if the limit may have to be refused for it.
+    floor: str = ""
     mix: Mix | None = None
     gradients_at_peak: int = 0
     is_stale: bool = False
-    # The most that its forward and its backward were measured to take, or else 0.
-    measured: list[int] = field(default_factory=lambda: [0, 0])
+    # The most that its calls were measured to take and to hold, or else 0.
+    measured: Footprint = Footprint(0, 0, 0)
 
     def as_measured(self) -> Plan:
-        """Its plan, with a forecast lowered to what the passes really took."""
-        if self.plan.is_exact:
-            return self.plan
-        forecast, (forward, backward) = self.plan.footprint, self.measured
-        footprint = forecast._replace(
-            forward=min(forward or forecast.forward, forecast.forward),
-            backward=min(backward or forecast.backward, forecast.backward),
-        )
+        """Its plan, corrected by what its calls really took."""
+        (forward, held, backward), seen = self.plan.footprint, self.measured
+        if not self.plan.is_exact:  # an overrun is counted apart, as the model's error
+            forward = min(seen.forward or forward, forward)
+            backward = min(seen.backward or backward, backward)
+        footprint = Footprint(forward, max(held, seen.held), backward)
         return self.plan._replace(footprint=footprint)
 
     @property
+    def admits_all(self) -> bool:
+        return self.growth == math.inf
+
+    @property
     def is_current(self) -> bool:
-        if self.graph.shared_calls is not None and not self.is_stale:
-            return self.has_share == self.graph.takes_share_now()
-        return not self.is_stale
+        is_for_share = self.has_share or self.is_for_larger_calls
+        return not self.is_stale and is_for_share == self.graph.runs_share
 
 
 @dataclass(eq=False)
 class Call:
     compile: Compile
     sizes: SizeValues
-    # Whether it holds its saved tensors. A checkpoint of the user's drops them.
-    holds: bool = True
-    has_backward: bool = True
+    # Whether a checkpoint of the user's takes its saved tensors.
+    is_checkpointed: bool = False
+    # Whether it is that checkpoint's second run of a call, during the backward.
+    is_recompute: bool = False
+    # Whether saved-tensor hooks of the user's pack them.
+    is_hooked: bool = False
+    # A weak reference to its autograd node, once it has returned with one.
+    node: Callable[[], Any] | None = None
 
-
-def waiting_graphs(calls: Iterable[Call]) -> tuple[tuple[str, int], ...]:
-    return tuple(Counter(call.compile.graph.name for call in calls).items())
+    @property
+    def footprint(self) -> Footprint:
+        """Roughly, if its sizes are not those of its compile."""
+        graph, compile = self.compile.graph, self.compile
+        ratio = graph.load(self.sizes) / graph.load(compile.sizes)
+        return graph.scaled(compile.plan, ratio).footprint

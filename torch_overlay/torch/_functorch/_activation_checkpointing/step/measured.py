@@ -2,12 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+# Each graph with waiting calls, and how many, in the order of their names.
+Waiting = tuple[tuple[str, int], ...]
 
 
 class Moment(NamedTuple):
-    # Each graph with waiting calls, and how many.
-    waiting: tuple[tuple[str, int], ...] = ()
+    waiting: Waiting = ()
     # The graph that is running, if one is, and which of its passes.
     running: str | None = None
     in_backward: bool = False
@@ -44,6 +47,12 @@ class MeasuredStep:
     # The peak of each stretch of the step, with the event that ended the stretch.
     curve: list[tuple[int, str]] = field(default_factory=list)
     has_compile: bool = False
+    # The sizes of each graph's largest call.
+    sizes: dict[str, dict[Any, int]] = field(default_factory=dict)
+    # Each compiled call with no backward: the calls that were waiting, and its graph.
+    inference: set[tuple[Waiting, str]] = field(default_factory=set)
+    # The most that one line of eager code allocated, and that line, if it was traced.
+    largest_line: tuple[int, str] = (0, "")
 
     def add(self, moment: Moment, sample: Sample) -> None:
         """Of the samples that scale alike, only the fullest is kept."""

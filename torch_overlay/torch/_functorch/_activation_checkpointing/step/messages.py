@@ -1,81 +1,57 @@
-"""What the step limit tells its user of a plan, or of why there is none."""
+"""What the step limit tells its user of a run that goes on."""
 
-from typing import NamedTuple
+import math
 
 from ..peak_limit import format_peak_limit
-from .census import Census
+from ..warn import warn_once
 from .planning import Evidence, StepPlan
+from .settings import Limit
 
 
-class Breakdown(NamedTuple):
-    """The bytes at the step's fullest moment."""
-
-    parameters: int
-    gradients: int
-    optimizer_state: int
-    other_tensors: int
-    activations: int
-
-    def __str__(self) -> str:
-        rows = zip(self._fields, map(format_peak_limit, self))
-        return "\n".join(
-            f"  {name.replace('_', ' '):<16}{size:>10}" for name, size in rows
-        )
-
-
-def break_down(evidence: Evidence, plan: StepPlan, census: Census) -> Breakdown:
-    moment = plan.sharing().fullest()
-    outside, _, gradients = plan.moments[moment]
-    activations = plan.peak() - outside
-    other = outside - census.parameters - census.optimizer_state - gradients
-    if moment.running is not None and moment.in_backward:
-        fresh = min(evidence.frontiers[moment.running].gradients_at_peak, activations)
-        gradients, activations = gradients + fresh, activations - fresh
-    sizes = census.parameters, gradients, census.optimizer_state
-    return Breakdown(*sizes, max(other, 0), activations)
-
-
-def describe_residents(census: Census) -> str:
-    other = census.total - census.parameters - census.optimizer_state
-    rows = {
-        "parameters": census.parameters,
-        "gradients, once all exist": census.trainable_bytes,
-        "optimizer state so far": census.optimizer_state,
-        "other tensors": other,
-    }
-    return "".join(
-        f"\n  {name}: {format_peak_limit(size)}" for name, size in rows.items()
+def describe_plan(evidence: Evidence, plan: StepPlan, limit: Limit, floor: int) -> str:
+    """``floor`` is the least that the first steps need."""
+    # If what runs between the calls passes the limit, that has had its own warning.
+    peak = (
+        plan.peak() if plan.peak() <= limit.size else plan.sharing().peak_with_calls()
     )
-
-
-def describe_plan(evidence: Evidence, plan: StepPlan, limit: int) -> str:
+    aim = f"for the limit of {format_peak_limit(limit.size)}"
+    if peak > limit.size:
+        return (
+            f"step_memory_limit: no plan fits {format_peak_limit(limit.size)} by "
+            "itself, so each step offloads what it can."
+        )
     text = (
-        f"step_memory_limit: planned a peak of {format_peak_limit(plan.peak())} for "
-        f"the limit of {format_peak_limit(limit)}, redoing "
+        f"step_memory_limit: planned a peak of {format_peak_limit(peak)} "
+        f"{'on the lowest plans' if limit.wants_lowest else aim}, redoing "
         f"{plan.share_redone(evidence.frontiers):.0%} of the forward's FLOPs"
     )
     if plan.moved():
         moved = format_peak_limit(plan.moved())
         text += f", and moving {moved} of eager code's saved tensors off the device"
+    if limit.wants_lowest:
+        needed = math.ceil(max(floor, peak) / (1 - limit.reserve))
+        text += f". A limit of '{format_peak_limit(needed)}' would hold this step"
     return f"{text}."
 
 
-def describe_lowest(
-    evidence: Evidence, lowest: StepPlan, census: Census, reserve: float
-) -> str:
-    breakdown = break_down(evidence, lowest, census)
-    text = (
-        f"\nWith the least activations, its fullest moment holds:\n{breakdown}\n"
-        f"step_memory_reserve keeps another {reserve:.0%} free."
+def warn_of_no_graph() -> None:
+    warn_once(
+        "step_memory_limit has had no effect, since no graph with a backward was "
+        "compiled. Wrap the model in torch.compile, with any backend but 'eager'."
     )
-    if breakdown.other_tensors > breakdown.activations:
-        text += (
-            "\nOther tensors include what eager code holds for its backward. "
-            "Compile more of the model, or checkpoint the parts that stay eager."
-        )
-    if len(lowest.shares) > 1:
-        text += (
-            f"\nThe step runs as {len(lowest.shares)} graphs, and what passes between "
-            "them is kept whole. TORCH_LOGS=graph_breaks says why."
-        )
-    return text
+
+
+def warn_of_no_step() -> None:
+    warn_once(
+        "step_memory_limit has had no effect beyond giving each graph a lean plan, "
+        "since no step was seen to end. Use a torch.optim optimizer, or call "
+        "end_step() after each update of the parameters: from "
+        "torch._functorch._activation_checkpointing.step_limit import end_step"
+    )
+
+
+def warn_of_profiler() -> None:
+    warn_once(
+        "step_memory_limit cannot measure a CPU step while a profiler runs, or from a "
+        "second thread. Until that stops, the graphs keep their lean plans."
+    )

@@ -1,169 +1,176 @@
-"""The bytes of tensors that the process holds, and their peak between two marks."""
+"""The level of a device, and its peak between one reading and the next."""
 
-from __future__ import annotations
-
-import ctypes
-from collections.abc import Iterable
-from types import ModuleType
+import os
+import threading
+import weakref
 from typing import NamedTuple, Protocol
 
 import torch
 from torch._C._profiler import ActiveProfilerType
+from torch.accelerator._peaks import take_peak
 
+from ..graphs.autograd_nodes import in_backward
 from ..kernels.cpu_events import start_recording, stop_recording
 from .census import take_census
 
 
-_MARK = "step_memory_mark:"
+_MARK = "step_memory_mark"
+# The CPU's level is counted again once this share of it is in doubt.
+_DOUBT = 0.005
 
 
 class Reading(NamedTuple):
     level: int
-    peak: int  # since the mark before
+    peak: int  # since the reading before
 
 
 class Meter(Protocol):
-    is_recording: bool
+    # The most that the allocator has reserved beyond the tensors' own peak.
+    cached: int
 
-    def level(self, tensors: Iterable[object] = ()) -> int:
-        """The bytes held now. ``tensors`` are some whose autograd graph is alive."""
+    def mark(self) -> None:
+        """Take a reading, which ``read`` will return."""
 
-    def grown_past(self, size: int) -> int | None:
-        """The level, if it is above ``size``. This is cheap enough for every step."""
+    def read(self) -> list[Reading] | None:
+        """The readings of the marks so far, and one for now.
 
-    def new_peak(self) -> int:
-        """A peak reached since the last call, if the device keeps one; or 0."""
+        None if it cannot be read now. Marks are missing if it was interrupted.
+        """
 
-    def start(self, tensors: Iterable[object]) -> bool:
-        """Begin to record. False if that cannot be done now."""
+    def recount(self) -> int:
+        """Make sure of the level. Returns by how much it was overstated."""
 
-    def mark(self, index: int) -> None: ...
-
-    def stop(self) -> dict[int, Reading] | None:
-        """The reading at each mark; None if the recording was broken off."""
+    def stop(self) -> None: ...
 
 
 class AcceleratorMeter:
-    """Reads the allocator's statistics, and resets their peak only while it records."""
+    def __init__(self, device: torch.device) -> None:
+        self._index, self.cached, self._highest = device.index or 0, 0, 0
+        self._readings: list[Reading] = []
+        take_peak(self._index)  # what came before the first compile is not the step's
 
-    def __init__(self, backend: ModuleType, index: int | None = None) -> None:
-        self._backend, self._index = backend, index
-        self._readings: dict[int, Reading] = {}
-        self._known_peak, self.is_recording = 0, False
+    def mark(self) -> None:
+        level, peak, reserved = take_peak(self._index)
+        self.cached = reserved - peak if peak >= self._highest else self.cached
+        self._highest = max(self._highest, peak)
+        self._readings.append(Reading(level, peak))
 
-    def level(self, tensors: Iterable[object] = ()) -> int:
-        return self._backend.memory_allocated(self._index)
+    def read(self) -> list[Reading]:
+        self.mark()
+        readings, self._readings = self._readings, []
+        return readings
 
-    def grown_past(self, size: int) -> int | None:
-        return level if (level := self.level()) > size else None
+    def recount(self) -> int:
+        return 0
 
-    def new_peak(self) -> int:
-        before, self._known_peak = (
-            self._known_peak,
-            self._backend.max_memory_allocated(self._index),
-        )
-        return self._known_peak if self._known_peak != before else 0
-
-    def start(self, tensors: Iterable[object]) -> bool:
-        self._readings, self.is_recording = {}, True
-        self._backend.reset_peak_memory_stats(self._index)
-        return True
-
-    def mark(self, index: int) -> None:
-        if self.is_recording:
-            peak = self._backend.max_memory_allocated(self._index)
-            self._readings[index] = Reading(self.level(), peak)
-            self._backend.reset_peak_memory_stats(self._index)
-
-    def stop(self) -> dict[int, Reading] | None:
-        was_recording, self.is_recording = self.is_recording, False
-        return self._readings if was_recording else None
-
-
-class _HeapInfo(ctypes.Structure):
-    _fields_ = [("counts", ctypes.c_size_t * 10)]
-
-
-def _heap_bytes() -> int | None:
-    """What glibc's malloc has handed out, tensors included; None on other systems."""
-    mallinfo = getattr(ctypes.pythonapi, "mallinfo2", None)
-    if mallinfo is None:
-        return None
-    mallinfo.restype = _HeapInfo
-    counts = mallinfo().counts
-    return counts[4] + counts[7]  # in mapped blocks, and in arenas
+    def stop(self) -> None:
+        pass
 
 
 class CpuMeter:
     """Counts the tensors that exist, and then follows the profiler's memory events.
 
-    A block that was allocated while no profiler ran is not seen to be freed, so the
-    readings err on the high side.
+    The profiler sees only its own thread, and only blocks that were allocated while it
+    ran. So older tensors are watched by weak references. ``recount`` mends the rest.
     """
 
-    # A census takes a fraction of a second. Without a count of the heap to say when one
-    # is due, it is taken once in this many steps.
-    _STEPS_PER_CENSUS = 200
+    cached = 0
 
     def __init__(self) -> None:
-        self._level = self._other_heap = self._steps = 0
-        self.is_recording = False
+        self._thread: int | None = None  # that is being recorded
+        self._level = self._freed = self._doubt = 0
+        self._finalizers: list[weakref.finalize] = []
+        # A census takes a fraction of a second. Each one that finds the level right
+        # doubles the number of requests that are turned down before the next.
+        self._refusals = self._trust = 0
 
-    def level(self, tensors: Iterable[object] = ()) -> int:
-        level = take_census("cpu", tensors).total
-        self._other_heap = (_heap_bytes() or 0) - level
-        return level
+    def _note_freed(self, size: int) -> None:
+        self._freed += size
 
-    def grown_past(self, size: int) -> int | None:
-        self._steps += 1
-        if (heap := _heap_bytes()) is None:
-            due = self._steps % self._STEPS_PER_CENSUS == 0
-        else:
-            due = heap - self._other_heap > size
-        return level if due and (level := self.level()) > size else None
-
-    def new_peak(self) -> int:
-        return 0
-
-    def start(self, tensors: Iterable[object]) -> bool:
-        if torch._C._autograd._profiler_type() != ActiveProfilerType.NONE:
-            return False
-        self._level = self.level(tensors)
-        start_recording()
+    def _start(self) -> None:
+        census = take_census("cpu")
+        self._level, self._freed = census.total, 0
+        for storage in census.storages:
+            finalizer = weakref.finalize(storage, self._note_freed, storage.nbytes())
+            finalizer.atexit = False
+            self._finalizers.append(finalizer)
+        self._thread = threading.get_ident()
         # A thread has one profiler, so this one has to make way for the user's.
         torch.autograd.profiler._start_hooks.append(self.stop)
-        self.is_recording = True
-        return True
+        torch.autograd._enable_record_function(False)  # ops would only slow it down
+        start_recording()
 
-    def mark(self, index: int) -> None:
-        if self.is_recording:
-            with torch.autograd.profiler.record_function(f"{_MARK}{index}"):
-                pass
+    def mark(self) -> None:
+        if self._thread is not None:
+            torch.autograd._enable_record_function(True)
+            with torch.autograd.profiler.record_function(_MARK):
+                torch.autograd._enable_record_function(False)
 
-    def stop(self) -> dict[int, Reading] | None:
-        if not self.is_recording:
+    def read(self) -> list[Reading] | None:
+        # Autograd restores the thread's profiler after each node, undoing a restart.
+        if in_backward() or self._thread not in (None, threading.get_ident()):
             return None
-        torch.autograd.profiler._start_hooks.remove(self.stop)
-        self.is_recording = False
-        readings = {}
-        level = peak = self._level
-        for event in stop_recording():
+        if self._thread is None:
+            if torch._C._autograd._profiler_type() != ActiveProfilerType.NONE:
+                return None
+            self._start()
+        events = stop_recording()
+        start_recording()
+        freed, self._freed = self._freed, 0
+        level = peak = self._level - freed
+        readings = []
+        for event in (*events, _MARK):
             if isinstance(event, int):
                 level += event
                 peak = max(peak, level)
-            elif event.startswith(_MARK):
-                readings[int(event.removeprefix(_MARK))] = Reading(level, peak)
+            elif event == _MARK:
+                readings.append(Reading(level, peak))
                 peak = level
+        # After a restart, the profiler may have seen those older tensors freed too.
+        self._level, self._doubt = level, self._doubt + freed
+        if self._doubt > _DOUBT * level:
+            self._count()
+            readings[-1] = readings[-1]._replace(level=self._level)
         return readings
+
+    def _count(self) -> int:
+        before, self._doubt = self._level, 0
+        total = take_census("cpu").total
+        stop_recording()  # the census has counted what those events did
+        start_recording()
+        self._level, self._freed = total, 0
+        return before - total
+
+    def recount(self) -> int:
+        if self._refusals or self._thread != threading.get_ident() or in_backward():
+            self._refusals = max(self._refusals - 1, 0)
+            return 0
+        error = self._count()
+        is_right = abs(error) <= _DOUBT / 10 * self._level
+        self._refusals = self._trust = 2 * self._trust + 1 if is_right else 0
+        return error
+
+    def stop(self) -> None:
+        if self._thread == threading.get_ident():
+            stop_recording()
+            torch.autograd._enable_record_function(True)
+            torch.autograd.profiler._start_hooks.remove(self.stop)
+            self._thread = None
+            while self._finalizers:
+                self._finalizers.pop().detach()
 
 
 def meter_for(device: torch.device) -> Meter:
     if device.type == "cpu":
-        return CpuMeter()
-    backend = torch.get_device_module(device)
-    if not hasattr(backend, "max_memory_allocated"):
+        meter = CpuMeter()
+        if hasattr(
+            os, "register_at_fork"
+        ):  # a data loader's worker would never read it
+            os.register_at_fork(after_in_child=meter.stop)
+        return meter
+    if not hasattr(torch.get_device_module(device), "max_memory_allocated"):
         raise RuntimeError(
             f"step_memory_limit needs memory statistics, and torch.{device.type} "
             "has none. Set activation_memory_peak_limit instead."
         )
-    return AcceleratorMeter(backend, device.index)
+    return AcceleratorMeter(device)

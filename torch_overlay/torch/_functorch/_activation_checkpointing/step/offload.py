@@ -1,10 +1,9 @@
-"""Move what eager code has saved for its backward off the device, as a last resort.
+"""Move saved tensors off the device, and copy them back when the backward reads them.
 
-No plan can drop these tensors. Running the code again, as a checkpoint does, would
-repeat its side effects, and only its author knows that it has none. A copy is exact.
+No plan can drop what eager code saves. Running that code again, as a checkpoint does,
+would repeat its side effects, and only its author knows that it has none. What compiled
+calls have saved is moved only when a step turns out fuller than it was planned.
 """
-
-from __future__ import annotations
 
 import contextlib
 import ctypes
@@ -13,32 +12,38 @@ import functools
 import math
 import tempfile
 import weakref
-from typing import Any, NamedTuple, TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..graphs.autograd_nodes import is_compiled_node
 from ..warn import warn_once
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
+from .census import slot_names
 
 
 # Without this attribute, a tensor cannot be looked at without waking its checkpoint.
 CAN_OFFLOAD = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 # A smaller tensor is not worth a copy's fixed cost.
 _SMALLEST = 2**14
-# A key of an autograd node's metadata.
-_SEEN = "seen_by_step_memory_limit"
+# Keys of an autograd node's metadata: ``_new_nodes`` has returned it; all of its saved
+# tensors have blocks.
+_SEEN, _ADOPTED = "step_memory_seen", "step_memory_adopted"
 
 
-class EagerBytes(NamedTuple):
-    """What eager code has saved and nothing else refers to."""
+# Copies the contents of a block that was moved into a storage of its size.
+_Fetch = Callable[[torch.UntypedStorage], object]
 
-    on_device: int = 0
-    moved: int = 0
+
+class Offloaded(NamedTuple):
+    """In bytes."""
+
+    # What eager code has saved and nothing else refers to.
+    eager_on_device: int = 0
+    eager_moved: int = 0
+    # What only compiled calls have saved, which their plans count as held.
+    compiled_moved: int = 0
 
 
 class _File:
@@ -72,17 +77,18 @@ class _File:
 class _Block:
     """One storage, and the saved tensors that view it."""
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage, self.size = storage, storage.nbytes()
+    def __init__(self, storage: torch.UntypedStorage, is_eager: bool = False) -> None:
+        self.storage, self.size, self.is_eager = storage, storage.nbytes(), is_eager
         self.views: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self.is_movable = False
-        # Once it is moved, the function that copies it into another storage.
-        self.fetch: Callable[[torch.UntypedStorage], object] | None = None
+        self.fetch: _Fetch | None = None  # until it is moved
 
-    def check_users(self) -> None:
+    def check_users(self, owners: int = 0) -> None:
         """Once only saved tensors use it, nothing can read or write it unseen."""
         users = torch._C._storage_Use_Count(self.storage._cdata)
-        self.is_movable = users == len(self.views) + 1 and self.storage.resizable()
+        self.is_movable = (
+            users == len(self.views) + owners + 1 and self.storage.resizable()
+        )
 
 
 class _Saved:
@@ -111,7 +117,7 @@ class _Saved:
 
 
 def _new_nodes(tensors: Iterable[Any]) -> list[Any]:
-    """The autograd nodes behind ``tensors`` that no call has returned yet."""
+    """The autograd nodes behind ``tensors`` that were not returned before."""
     stack, found = [getattr(tensor, "grad_fn", None) for tensor in tensors], []
     while stack:
         node = stack.pop()
@@ -120,11 +126,6 @@ def _new_nodes(tensors: Iterable[Any]) -> list[Any]:
             found.append(node)
             stack += [following for following, _ in node.next_functions]
     return found
-
-
-@functools.cache
-def _slot_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def _saved_in(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
@@ -137,7 +138,7 @@ def _saved_in(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
     names = (
         ["_raw_saved_tensors"] * is_compiled_node(node)
         if is_custom
-        else _slot_names(kind)
+        else slot_names(kind)
     )
     for name in names:
         # One that was freed or edited raises, as it then will in the backward.
@@ -145,9 +146,12 @@ def _saved_in(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
             slots = getattr(node, name)
             many = isinstance(slots, tuple)
             slots = slots if many else (slots,)
-            if all(slot is None or slot.unpack_hook is None for slot in slots):
+            hooks = [slot and slot.unpack_hook for slot in slots]
+            # Reading the tensors would run any hooks, so only ours may be there.
+            if None in hooks and set(hooks) <= {None, _Saved.unpack}:
                 values = node.saved_tensors if is_custom else getattr(node, name[4:])
-                yield from zip(slots, values if many else (values,))
+                rows = zip(slots, values if many else (values,), hooks)
+                yield from ((slot, value) for slot, value, hook in rows if not hook)
 
 
 class Offloader:
@@ -160,12 +164,16 @@ class Offloader:
         self._blocks = weakref.WeakValueDictionary()
         self._file: Callable[[], _File | None] = lambda: None
 
-    def count(self) -> EagerBytes:
-        blocks = [block for block in self._blocks.values() if block.is_movable]
-        moved = sum(block.size for block in blocks if block.fetch)
-        return EagerBytes(sum(block.size for block in blocks) - moved, moved)
+    def count(self) -> Offloaded:
+        sizes = [0, 0, 0]
+        for block in list(self._blocks.values()):
+            if block.fetch is not None:
+                sizes[1 if block.is_eager else 2] += block.size
+            elif block.is_eager and block.is_movable:
+                sizes[0] += block.size
+        return Offloaded(*sizes)
 
-    def _is_activation(self, tensor: Any) -> bool:
+    def _is_plain(self, tensor: Any) -> bool:
         return (
             type(tensor) is torch.Tensor
             and tensor.layout == torch.strided
@@ -177,15 +185,16 @@ class Offloader:
             and tensor.untyped_storage().nbytes() >= _SMALLEST
         )
 
-    def _adopt(self, node: Any) -> None:
-        """A compiled call's tensors are its plan's, unless eager code has them."""
+    def _adopt(self, node: Any, takes_all: bool) -> None:
+        """Hook the node's saved tensors; or only those that have a block already."""
         for slot, tensor in _saved_in(node):
-            if not self._is_activation(tensor):
+            if not self._is_plain(tensor):
                 continue
             storage = tensor.untyped_storage()
             block = self._blocks.get(storage._cdata)
-            if block is None and not is_compiled_node(node):
-                block = self._blocks[storage._cdata] = _Block(storage)
+            if block is None and takes_all:
+                block = _Block(storage, is_eager=not is_compiled_node(node))
+                self._blocks[storage._cdata] = block
             if block is not None:
                 # The slot keeps its hooks for good, so they must not hold the block.
                 given = [block]
@@ -193,45 +202,86 @@ class Offloader:
                     lambda t, g=given: _Saved(g.pop(), t), _Saved.unpack
                 )
 
-    def _move(self, block: _Block, away: int) -> None:
-        if self.device.type == "cpu":
-            # One block that is never read must not keep a file growing for good.
-            if (file := self._file()) is None or file.size > 2 * away:
-                file = _File()
-                self._file = weakref.ref(file)
-            block.fetch = functools.partial(file.read, file.write(block.storage))
-        else:
-            # Another stream may still be writing it.
-            torch.get_device_module(self.device).synchronize(self.device)
-            copy = block.storage.cpu()
-            block.fetch = lambda storage: storage.copy_(copy)
-        block.storage.resize_(0)
-
-    def _move_oldest(self) -> None:
-        """The backward needs those last."""
-        held, away = self.count()
-        for block in list(self._blocks.values()):
-            if held > self.allowance and block.is_movable and block.fetch is None:
-                self._move(block, away)
-                held, away = held - block.size, away + block.size
-
-    def make_room(self, tensors: Iterable[Any]) -> None:
-        """Keep the autograd graph behind ``tensors`` within the allowance."""
-        if not CAN_OFFLOAD:
-            return
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            nodes = _new_nodes(tensors)
-            nodes.sort(key=lambda node: (is_compiled_node(node), node._sequence_nr()))
-            for node in nodes:
-                self._adopt(node)
-            for block in list(self._blocks.values()):
-                if block.fetch is None:
-                    block.check_users()
+    def _move(self, blocks: Iterable[_Block], size: float) -> int:
+        """Move ``blocks`` in order until ``size`` is freed. Returns the bytes freed."""
+        freed, away = 0, sum(self.count()[1:])
+        for block in blocks:
+            if freed >= size:
+                break
+            if not block.is_movable or block.fetch is not None:
+                continue
             try:
-                self._move_oldest()
+                block.fetch = self._copy_out(block.storage, away + freed)
             except OSError as error:
                 warn_once(
                     "step_memory_limit can be passed, since saved tensors cannot be "
                     f"written to a temporary file: {error.strerror}. Set TMPDIR to a "
                     "folder with room."
                 )
+                break
+            block.storage.resize_(0)
+            freed += block.size
+        return freed
+
+    def _copy_out(self, storage: torch.UntypedStorage, away: int) -> _Fetch:
+        if self.device.type == "cpu":
+            # One block that is never read must not keep a file growing for good.
+            if (file := self._file()) is None or file.size > 2 * away:
+                file = _File()
+                self._file = weakref.ref(file)
+            return functools.partial(file.read, file.write(storage))
+        # Another stream may still be writing it.
+        torch.get_device_module(self.device).synchronize(self.device)
+        copy = storage.cpu()
+        return lambda target: target.copy_(copy)
+
+    def make_room(
+        self, tensors: Iterable[object], calls: Iterable[Any] = (), size: int = 0
+    ) -> int:
+        """Keep eager code's part of the graph behind ``tensors`` within the allowance.
+
+        Then go on, until ``size`` bytes are freed, with the tensors of the compiled
+        ``calls`` too. The oldest go first, since the backward needs them last.
+        """
+        if not CAN_OFFLOAD:
+            return 0
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            nodes = _new_nodes(tensors)
+            nodes.sort(key=lambda node: (is_compiled_node(node), node._sequence_nr()))
+            for node in nodes:
+                self._adopt(node, takes_all=not is_compiled_node(node))
+            for node in calls if size > 0 else ():
+                if _ADOPTED not in node.metadata:
+                    node.metadata[_ADOPTED] = True
+                    self._adopt(node, takes_all=True)
+            blocks = list(self._blocks.values())
+            for block in blocks:
+                if block.fetch is None:
+                    block.check_users()
+            excess = self.count().eager_on_device - self.allowance
+            freed = self._move((block for block in blocks if block.is_eager), excess)
+            return freed + self._move(blocks, size - freed)
+
+    def set_aside(self, tensors: Iterable[object], size: int) -> Callable[[], object]:
+        """Move ``size`` bytes of ``tensors`` away, until the result is called.
+
+        Nothing may touch them meanwhile. They also return if the result is dropped.
+        """
+        blocks = []
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            for tensor in filter(self._is_plain, tensors):
+                blocks.append(block := _Block(tensor.untyped_storage()))  # type: ignore[attr-defined]
+                block.check_users(owners=1)
+            self._move(blocks, size)
+
+        def bring_back() -> None:
+            with _disable_current_modes():
+                for block in blocks:
+                    if block.fetch is not None:
+                        block.fetch(block.storage.resize_(block.size))
+
+        def call() -> object:
+            return finalizer()
+
+        finalizer = weakref.finalize(call, bring_back)
+        return call

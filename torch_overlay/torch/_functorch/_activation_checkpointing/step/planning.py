@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..memory_model.plan import Plan
-from ..peak_limit import format_peak_limit, PeakLimitError
+from .errors import StepLimitError  # noqa: F401  (users import it from here)
 from .measured import MeasuredStep, Moment
 from .sharing import Outside, Share, Sharing
 
@@ -21,18 +21,6 @@ _MOST_SCALING = 2
 _LEAST_GAIN = 0.002
 # How much to offload is chosen among this many equal steps.
 _OFFLOAD_STEPS = 256
-
-
-class StepLimitError(PeakLimitError):
-    """No plans that were found fit ``step_memory_limit``."""
-
-    def __str__(self) -> str:
-        limit, lowest = format_peak_limit(self.limit), format_peak_limit(self.lowest)
-        return (
-            f"step_memory_limit is {limit} ({self.limit} bytes), but the lowest limit "
-            f"that this step can meet is {lowest} ({self.lowest} bytes). Set the limit "
-            f"to '{lowest}' or more, or shrink the batch.{self.details}"
-        )
 
 
 class Frontier(NamedTuple):
@@ -54,7 +42,7 @@ class Evidence(NamedTuple):
 
     steps: Sequence[MeasuredStep]
     frontiers: Mapping[str, Frontier]
-    # It may have grown since the steps were measured.
+    # It may have changed since the steps were measured.
     resident: int
 
 
@@ -81,6 +69,19 @@ class StepPlan(NamedTuple):
         """The most bytes that are off the device at once."""
         return int(max(self.movable - self.allowance, 0))
 
+    def room_to_grow(self, resident: int) -> float:
+        """How many times larger the batch could be, within half of the free room.
+
+        What eager code holds may grow as the square of a length, as attention does.
+        """
+        peak = self.sharing().peak_with_calls()
+        busy = (outside for moment, outside in self.moments.items() if moment.graphs())
+        eager = max(max((o.size - o.gradients - resident for o in busy), default=0), 1)
+        linear = max(peak - resident - eager, 0)
+        room = eager + linear + max(self.target - peak, 0) / 2
+        # The positive root of eager * x**2 + linear * x = room.
+        return (math.sqrt(linear**2 + 4 * eager * room) - linear) / (2 * eager)
+
     def share_redone(self, frontiers: Mapping[str, Frontier]) -> float:
         """Of the compiled forward's FLOPs."""
         redone = total = 0.0
@@ -98,11 +99,10 @@ def as_running(
     calls: dict[str, int] = {}
     most_movable = 0
     for step in evidence.steps:
+        growth = evidence.resident - step.resident
         for moment, samples in step.samples.items():
             graphs = moment.graphs()
             calls.update({g: max(calls.get(g, 1), step.calls[g]) for g in graphs})
-            # With no call alive, this may be the optimizer allocating that very growth.
-            growth = max(evidence.resident - step.resident, 0) * bool(graphs)
             for sample in samples:
                 size, movable = sample.outside + growth, sample.movable
                 if sample.graph is not None and graphs:
@@ -150,7 +150,7 @@ def _offloading_least(evidence: Evidence, target: int) -> StepPlan:
         return as_running(evidence, target, allowance) if steps else unmoved
 
     def fits(steps: int) -> bool:
-        return _lowest(evidence, moving(steps)).peak() <= target
+        return _lowest(evidence, moving(steps)).peak_with_calls() <= target
 
     if not unmoved.movable:
         return unmoved
@@ -167,6 +167,6 @@ def plan_step(evidence: Evidence, target: int) -> StepPlan:
             sharing.mix(graph, [s.plan for s in shares if s.mix is None], lean)
     best = running._replace(shares=sharing.shares)
     is_as_fast = running.time() * (1 - _LEAST_GAIN) <= best.time()
-    return (
-        running if is_as_fast and running.peak() <= max(target, best.peak()) else best
-    )
+    highest = max(target, sharing.peak_with_calls())
+    fits = running.sharing().peak_with_calls() <= highest
+    return running if is_as_fast and fits else best

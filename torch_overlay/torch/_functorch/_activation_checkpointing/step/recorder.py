@@ -1,23 +1,20 @@
-"""Measure a step: read the device's memory at both ends of every compiled pass.
+"""Turn the readings at both ends of every compiled pass into a ``MeasuredStep``.
 
-What the calls themselves hold is then taken out. The rest does not depend on the plans.
+What the calls themselves hold is taken out. The rest does not depend on the plans.
 """
 
-from collections.abc import Iterable
+from collections import Counter
 from typing import Literal, NamedTuple
 
-import torch
-
-from .census import bytes_of
-from .graphs import Call, waiting_graphs
+from .graphs import Call
 from .measured import MeasuredStep, Moment, Sample
-from .meters import Meter, Reading
-from .offload import EagerBytes, Offloader
+from .meters import Reading
+from .offload import Offloaded
 
 
 # A call's "forward" starts, and has "returned". Its "backward" starts, and is "done" or
 # "retained" for another. At last, or instead, the call is "dropped". A compile ends in
-# "compiled", and "other" is any other point.
+# "compiled", a call with no backward in "evaluated", and "other" is any other point.
 Event = Literal[
     "forward",
     "returned",
@@ -26,120 +23,124 @@ Event = Literal[
     "retained",
     "dropped",
     "compiled",
+    "evaluated",
     "other",
 ]
-# The meter is emptied after this many marks, so that a profiler's events do not pile
-# up. A step that empties it this many times is taken for one that never ends.
-_MARKS_PER_ROUND, _MOST_ROUNDS = 256, 256
 
 
-class _Mark(NamedTuple):
+class Mark(NamedTuple):
     event: Event
-    call: Call | None
+    call: Call | None = None
     # For "returned", the bytes of the results. For "backward", those of the tangents.
-    size: int
-    gradients: int
-    eager: EagerBytes
+    size: int = 0
+    gradients: int = 0
+    offloaded: Offloaded = Offloaded()
+    # The line of eager code that starts here, if lines are being traced.
+    line: str = ""
+
+
+class _Pass(NamedTuple):
+    call: Call
+    mark: Mark
+    level: int
 
 
 class Recorder:
-    def __init__(
-        self,
-        meter: Meter,
-        offloader: Offloader,
-        trainable: list[torch.Tensor],
-        waiting: list[Call],
-    ) -> None:
-        """``meter`` has been started."""
+    def __init__(self) -> None:
         self.step = MeasuredStep()
-        self._meter, self._trainable, self._rounds = meter, trainable, 0
-        self._offloader, self._eager = offloader, offloader.count()
-        self._marks: list[_Mark] = []
         # The waiting calls, with the bytes that each holds.
-        self._waiting = {call: call.compile.plan.footprint.held for call in waiting}
+        self._waiting: dict[Call, int] = {}
+        # Calls under a checkpoint. They hold nothing until it has run them again.
+        self._checkpointed: list[Call] = []
+        # The pass that is running, and the backward whose checkpoint has started it.
+        self._running: _Pass | None = None
+        self._outer: _Pass | None = None
         self._latest: Call | None = None
-
-    def mark(
-        self, event: Event, call: Call | None = None, tensors: Iterable[object] = ()
-    ) -> None:
-        self._meter.mark(len(self._marks))
-        device = self._offloader.device.type
-        gradients = self._marks[-1].gradients if self._marks else 0
-        if event in ("forward", "backward", "other"):
-            gradients = bytes_of((p.grad for p in self._trainable), device)
-        size, eager = bytes_of(tensors, device), self._offloader.count()
-        self._marks.append(_Mark(event, call, size, gradients, eager))
+        # The start of the current stretch, and its peak so far.
+        self._start, self._peak = Mark("other"), 0
+        self._line = "", 0
 
     def _add_sample(
-        self, moment: Moment, level: int, gradients: int, over: int
+        self, running: Moment, level: int, gradients: int, over: int
     ) -> None:
-        outside = level - sum(self._waiting.values()) - self._eager.on_device
-        sample = Sample(outside, gradients, over, sum(self._eager))
+        on_device, moved, compiled_moved = self._start.offloaded
+        outside = level + compiled_moved - sum(self._waiting.values()) - on_device
+        sample = Sample(outside, gradients, over, on_device + moved)
         if (call := self._latest) is not None:
             graph = call.compile.graph
             sample = sample._replace(graph=graph.name, load=graph.load(call.sizes))
             if call.compile.plan.is_exact:  # so the overrun is not the plan's own
                 sample = sample._replace(outside=outside + over, overrun=0)
-        self.step.add(moment._replace(waiting=waiting_graphs(self._waiting)), sample)
+        waiting = Counter(call.compile.graph.name for call in self._waiting)
+        self.step.add(running._replace(waiting=tuple(sorted(waiting.items()))), sample)
 
-    def _add_pass(
-        self, call: Call, first: _Mark, start: int, last: _Mark, end: Reading
-    ) -> None:
-        compile, step, in_backward = call.compile, self.step, first.event == "backward"
-        name, footprint = compile.graph.name, compile.plan.footprint
-        if in_backward:
+    def _end_pass(self, running: _Pass, last: Mark, level: int) -> None:
+        (call, first, start), step = running, self.step
+        compile, graph = call.compile, call.compile.graph
+        if in_backward := first.event == "backward":
             held = self._waiting.pop(call, 0)
             start -= held + first.size
         else:
-            held = max(end.level - start - last.size, 0)
-            step.calls[name] += 1
-            load = compile.graph.load(call.sizes)
-            step.loads[name] = max(step.loads.get(name, 0), load)
-        overrun = 0
-        if call.sizes == compile.sizes and not step.has_compile:
-            taken = end.peak - start
-            compile.measured[in_backward] = max(compile.measured[in_backward], taken)
-            overrun = taken - (footprint.backward if in_backward else footprint.forward)
-        moment = Moment((), name, in_backward)
-        self._add_sample(moment, start, first.gradients, max(overrun, 0))
-        if call.holds and call.has_backward and last.event != "done":
-            self._waiting[call] = held
+            held, load = max(level - start - last.size, 0), graph.load(call.sizes)
+            step.calls[graph.name] += 1
+            if load > step.loads.get(graph.name, 0):
+                step.loads[graph.name], step.sizes[graph.name] = load, call.sizes
+        overrun, kind = 0, "backward" if in_backward else "forward"
+        is_plain = not (step.has_compile or first.offloaded.compiled_moved)
+        if is_plain and call.sizes == compile.sizes:
+            taken, seen = self._peak - start, compile.measured
+            overrun = max(taken - getattr(call.footprint, kind), 0)
+            seen = seen._replace(**{kind: max(getattr(seen, kind), taken)})
+            if not (in_backward or call.is_checkpointed):
+                seen = seen._replace(held=max(seen.held, held))
+            compile.measured = seen
+        self._add_sample(
+            Moment((), graph.name, in_backward), start, first.gradients, overrun
+        )
+        if call.is_recompute:
+            # What it saved now stands for a call that the checkpoint ran earlier.
+            earlier = [c for c in self._checkpointed if c.compile.graph is graph]
+            for original in earlier[-1:]:
+                self._checkpointed.remove(original)
+                self._waiting[original] = min(held, call.footprint.held)
+        elif call.node is not None and last.event != "done":
+            if not call.is_checkpointed:
+                self._waiting[call] = held
+            elif not in_backward:
+                self._checkpointed.append(call)
 
-    def stop(self) -> MeasuredStep | None:
-        """Stop the meter, and add what it saw. None if it was interrupted."""
-        self.mark("other")
-        marks, self._marks = self._marks, []
-        if (readings := self._meter.stop()) is None:
-            return None
-        step, peak = self.step, 0
-        step.resident = step.resident or readings[min(readings)].level
-        # The pass that is running, with its first mark and the level there.
-        running: tuple[Call, _Mark, int] | None = None
-        for index, reading in readings.items():
-            event, call, *_ = mark = marks[index]
-            # What a compile holds at its peak is not the step's.
-            peak = max(peak, reading.level if event == "compiled" else reading.peak)
-            step.peak = max(step.peak, peak)
-            if running is None:
-                self._add_sample(Moment(), peak, mark.gradients, 0)
-            if call and event == "dropped" and not (running and call is running[0]):
-                self._waiting.pop(call, None)
-            if running is None:
-                if call and event in ("forward", "backward"):
-                    running, self._latest = (call, mark, reading.level), call
-            elif call is running[0] and event in ("returned", "done", "retained"):
-                self._add_pass(*running, mark, reading._replace(peak=peak))
-                running = None
-            else:  # inside a pass, as when a checkpoint runs a forward again
-                continue
-            step.curve.append((peak, event))
-            peak, self._eager = 0, mark.eager
-        return step
+    def _note_line(self, mark: Mark, reading: Reading) -> None:
+        line, start = self._line
+        if line and self._running is None:
+            self.step.largest_line = max(
+                self.step.largest_line, (reading.peak - start, line)
+            )
+        self._line = mark.line, reading.level
 
-    def goes_on(self, tensors: Iterable[object]) -> bool:
-        """Empty the meter if that is due. False if the recording has to end."""
-        if len(self._marks) < _MARKS_PER_ROUND:
-            return True
-        self._rounds += 1
-        is_whole = self.stop() is not None
-        return is_whole and self._rounds < _MOST_ROUNDS and self._meter.start(tensors)
+    def add(self, mark: Mark, reading: Reading) -> None:
+        (event, call, *_), step, running = mark, self.step, self._running
+        self._note_line(mark, reading)
+        # A compile is not part of the step, and nor is an evaluation between its calls.
+        is_apart = event == "evaluated" and not (running or self._waiting)
+        peak = reading.level if is_apart or event == "compiled" else reading.peak
+        self._peak, step.peak = max(self._peak, peak), max(step.peak, peak)
+        step.has_compile |= event == "compiled" and call is not None
+        if running is not None and event == "forward" and call and call.is_recompute:
+            self._outer, running = self._outer or running, None
+        if running is None:
+            self._add_sample(Moment(), self._peak, mark.gradients, 0)
+        if call and event == "dropped" and not (running and call is running.call):
+            self._waiting.pop(call, None)
+        if running is None:
+            if call and event in ("forward", "backward"):
+                self._running, self._latest = _Pass(call, mark, reading.level), call
+        elif call is running.call and event in ("returned", "done", "retained"):
+            self._end_pass(running, mark, reading.level)
+            self._running = self._outer and self._outer._replace(level=reading.level)
+            self._outer = None
+        else:  # still inside the pass
+            return
+        if step.curve and step.curve[-1][1] == "other":  # one stretch, read twice
+            self._peak = max(self._peak, step.curve.pop()[0])
+        step.curve.append((self._peak, event))
+        self._start, self._peak = mark, 0

@@ -104,6 +104,19 @@ class Sharing:
     def peak(self) -> int:
         return max(self._used.values(), default=0)
 
+    def peak_with_calls(self) -> int:
+        """The peak of the moments that a plan has any say in."""
+        return max(
+            (n for moment, n in self._used.items() if moment.graphs()), default=0
+        )
+
+    def level_before(self, moment: Moment) -> int:
+        """The level at the start of the forward that runs at ``moment``."""
+        graph, share = moment.running or "", self.shares[moment.running or ""]
+        role = _Role(dict(moment.waiting).get(graph, 0), False, False)
+        running = self._bytes(role._replace(is_running=True), moment, share)
+        return self._used[moment] - running + self._bytes(role, moment, share)
+
     def fullest(self) -> Moment:
         return max(self._used, key=self._used.__getitem__)
 

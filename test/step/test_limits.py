@@ -1,0 +1,184 @@
+"""What a limit comes to on a device, and what its refusal says."""
+
+import os
+import pickle
+import re
+
+import pytest
+import torch
+from loops import (
+    assert_fills,
+    compiled,
+    complaints,
+    fill_the_device,
+    MIB,
+    mlps,
+    set_limit,
+    sgd,
+    Training,
+    update,
+    whole,
+)
+from torch import nn
+from torch._functorch._activation_checkpointing.peak_limit import (
+    parse_peak_limit,
+    PeakLimitError,
+)
+from torch._functorch._activation_checkpointing.step.allocator import free_host_memory
+
+
+@pytest.mark.only_on("sim")
+@pytest.mark.parametrize("limit", ["auto", "6MiB", "100%"])
+def test_the_limit_is_what_the_device_has(device, limit):
+    device.resize(size := 7 * MIB // 2)
+    messages = set_limit(limit)
+    assert_fills(Training(device).steps(4).peak(), size)
+    assert "expandable_segments" in messages[0]
+    assert ("lowered from 6.00MiB to 3.50MiB" in messages[1]) == (limit == "6MiB")
+    assert len(messages) == 2 + (limit == "6MiB")
+
+
+@pytest.mark.only_on("sim")
+def test_an_allocator_that_the_user_has_set_up_is_left_to_fragment(device):
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:False"
+    messages = fill_the_device(device, 5 * MIB)
+    assert_fills(Training(device).steps(6).peak(), 5 * MIB, 0.4)
+    assert complaints(messages) == [] and "expandable" not in "".join(messages)
+
+
+def test_the_lowest_plans_and_the_limit_that_they_take(device):
+    messages = set_limit("lowest")
+    peak = Training(device).steps(3).peak()
+    limit = parse_peak_limit(re.search("A limit of '(.*)' would", messages[-1])[1])
+    assert peak <= limit < 1.25 * peak and limit < 2 * MIB
+    messages = fill_the_device(device, limit)
+    Training(device).steps(4)
+    assert complaints(messages) == []
+
+
+def test_free_host_memory_is_within_every_cgroup(tmp_path):
+    files = {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n",
+        "proc/self/cgroup": "0::/job/task\n",
+        "sys/fs/cgroup/job/task/memory.max": "max\n",
+        "sys/fs/cgroup/job/task/memory.current": "100\n",
+        "sys/fs/cgroup/job/memory.max": "5000\n",
+        "sys/fs/cgroup/job/memory.current": "3000\n",
+        "sys/fs/cgroup/job/memory.stat": "anon 2500\ninactive_file 400\n",
+    }
+    found = [free_host_memory(tmp_path)]
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        found.append(free_host_memory(tmp_path))
+    assert found == [None, *[8000 * 1024] * 6, 2400]
+
+
+def refusal_of(train):
+    with pytest.raises(PeakLimitError) as caught:
+        train()
+    return pickle.loads(pickle.dumps(caught.value))
+
+
+def test_a_limit_that_cannot_be_met_names_one_that_can(device):
+    messages = set_limit(MIB // 2)
+    error = refusal_of(lambda: Training(device).steps(3))
+    assert any("cannot be met" in message for message in messages)
+    for part in [
+        "parameters",
+        "gradients",
+        "optimizer.state",
+        "other.tensors",
+        "activations",
+    ]:
+        assert re.search(rf"\n  {part} +[\d.]+\w*B", str(error))
+    messages = fill_the_device(device, error.lowest)
+    assert_fills(Training(device).steps(4).peak(), error.lowest, 0.3)
+    assert complaints(messages) == []
+
+
+def wide(device):
+    layers = (nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(4))
+    return nn.Sequential(*layers).to(device.name)
+
+
+@pytest.mark.parametrize("size", [1.5, 2.5, 3.5])
+def test_a_device_too_small_to_measure_a_step_on(device, size):
+    """It runs out in the first backward, in the optimizer, or in the second step."""
+
+    def train():
+        torch._dynamo.reset()
+        model = wide(device)
+        run, optimizer = compiled(model), torch.optim.AdamW(model.parameters())
+        for _ in range(4):
+            update(run(torch.randn(64, 256, device=device.name)).sum(), optimizer)
+
+    fill_the_device(device, int(size * MIB))
+    error = refusal_of(train)
+    assert "Shard them" in str(error) and "hrink the batch" not in str(error)
+    messages = fill_the_device(device, error.lowest)
+    device.take_peak()
+    train()
+    assert_fills(device.take_peak(), error.lowest, 0.35)
+    assert complaints(messages) == []
+
+
+def test_a_refusal_names_the_line_that_allocates(device):
+    def penalty(y):
+        return torch.cdist(y.detach(), y.detach()).max()
+
+    def train():
+        for _ in range(3):
+            y = run(torch.randn(1024, 16, device=device.name))
+            update(y.sum() * penalty(y), optimizer)
+
+    set_limit(MIB)
+    model = mlps(device, 1)
+    run, optimizer = compiled(model), sgd(model)
+    assert re.search(r"MiB at .*test_limits.py:\d+, in penalty", str(refusal_of(train)))
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_the_lowest_limit_covers_an_evaluation_before_the_first_step(device, has_room):
+    def train():
+        training = Training(device, lambda compile, blocks: whole(compile, blocks[:1]))
+        with torch.no_grad():
+            training.loss(training.batch(4096))
+        training.steps(3)
+
+    set_limit(MIB // 2) if has_room else fill_the_device(device, 2 * MIB)
+    messages = fill_the_device(device, refusal_of(train).lowest)
+    train()
+    assert complaints(messages) == []
+
+
+def test_a_search_for_the_batch_size_starts_clean(device):
+    messages, model = fill_the_device(device, 8 * MIB), wide(device)
+    run = compiled(lambda x: model(x).square().mean())
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    for rows in (9000, 5000, 3000):
+        try:
+            optimizer.zero_grad()
+            for _ in range(4):
+                device.take_peak()
+                update(run(torch.randn(rows, 256, device=device.name)), optimizer)
+        except torch.OutOfMemoryError as error:
+            (text,) = error.args  # what accelerate and Lightning look at
+            assert "CUDA out of memory." in text and "can't allocate memory" in text
+            assert isinstance(error, PeakLimitError) and rows > 3000
+    assert_fills(device.take_peak(), 8 * MIB, 0.2)
+    assert "planned a peak" in messages[-1]
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_limit_that_cannot_act_says_so_after_the_first_step(device, is_compiled):
+    messages, model = set_limit("auto"), mlps(device, 1)
+    if is_compiled:
+        run = compiled(model)
+        run(torch.randn(8, 16)).sum().backward()
+        run(torch.randn(8, 16))
+    else:
+        update(model(torch.randn(8, 16)).sum(), sgd(model))
+    (message,) = messages
+    assert ("end_step()" if is_compiled else "torch.compile") in message

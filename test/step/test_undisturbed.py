@@ -1,0 +1,129 @@
+"""The step limit leaves the script's own tools and settings as they are."""
+
+import os
+import sys
+import tempfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import (
+    compiled,
+    compiles,
+    complaints,
+    fill_the_device,
+    MIB,
+    mlps,
+    set_limit,
+    sgd,
+    Training,
+    update,
+)
+from torch import nn
+from torch._functorch import config
+
+
+@pytest.mark.only_on("sim")
+def test_the_scripts_own_peak_statistics(device):
+    set_limit(4 * MIB)
+    training, highest = Training(device), 0
+    for step in range(5):
+        highest = max(highest, training.peak())
+        assert torch.accelerator.max_memory_allocated() == highest
+        if step == 2:
+            torch.accelerator.reset_peak_memory_stats()
+            highest = torch.accelerator.memory_allocated()
+            assert torch.accelerator.max_memory_allocated() == highest
+
+
+@pytest.mark.only_on("sim")
+def test_a_peak_that_the_script_resets_is_still_reported(device):
+    messages, training = set_limit(4 * MIB), Training(device).steps(4)
+    torch.empty(5 * MIB, dtype=torch.uint8, device="sim")
+    torch.accelerator.reset_peak_memory_stats()
+    training.step()
+    assert "over the step_memory_limit" in messages[-1]
+
+
+@pytest.mark.only_on("cpu")
+def test_the_scripts_own_profiler_and_nothing_on_stderr(device):
+    with tempfile.TemporaryFile() as file:
+        os.dup2(file.fileno(), 2)
+        messages, training = set_limit(4 * MIB), Training(device).steps(4)
+        with torch.profiler.profile() as profiler:
+            training.step()
+        assert "aten::mm" in [event.name for event in profiler.events()]
+        assert training.steps(2).peak() <= 4 * MIB
+        file.seek(0)
+        assert b"unknown size" not in file.read()
+    assert len(messages) == 1
+    torch.empty(5 * MIB, dtype=torch.uint8)
+    training.step()
+    assert "over the step_memory_limit" in messages[-1]
+
+
+@pytest.mark.only_on("cpu")
+def test_the_scripts_recompile_limit_counts_only_its_own_recompiles(device):
+    messages, model = fill_the_device(device, MIB), mlps(device, 4)
+    torch._dynamo.config.recompile_limit = 1
+    run, optimizer = compiled(model, dynamic=False), sgd(model)
+    for rows in (512, 512, 512, 512, 8, 9, 512):
+        update(run(torch.randn(rows, 16)).square().mean(), optimizer)
+    assert (compiles(), torch._dynamo.config.recompile_limit) == (2, 1)
+    (complaint,) = complaints(messages)
+    assert "recompile limit" in complaint
+
+
+@pytest.mark.only_on("cpu")
+def test_compiled_autograd(device):
+    def losses(limit):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        set_limit(limit)
+        model = mlps(device, 1)
+        step, optimizer = (
+            compiled(lambda x: model(x).square().mean().backward()),
+            sgd(model),
+        )
+        for rows in (16, 16, 16, 24):
+            step(torch.randn(rows, 16))
+            optimizer.step()
+            optimizer.zero_grad()
+        return list(model.parameters())
+
+    torch._dynamo.config.compiled_autograd = True
+    torch.testing.assert_close(losses(MIB), losses(None))
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize(
+    "sizes",
+    [range(65, 365, 3), [300] * 4 + list(range(299, 1, -9)), [16, 9, 20, 700, 12, 900]],
+)
+def test_a_generous_limit_costs_one_compile_whatever_the_lengths_do(device, sizes):
+    set_limit(1024 * MIB)
+    head = nn.Linear(8, 256)
+    run = compiled(lambda x, y: F.cross_entropy(head(x), y), dynamic=True)
+    optimizer = sgd(head)
+    for size in sizes:
+        update(run(torch.randn(size, 8), torch.randint(256, (size,))), optimizer)
+    assert compiles() <= 2
+
+
+@pytest.mark.only_on("sim")
+def test_measuring_kernels_stays_within_a_graphs_limit(device):
+    config.activation_memory_peak_limit = 6 * MIB
+    head, x = nn.Linear(32, 4096, bias=False).to("sim"), torch.randn(1024, 32).to("sim")
+    labels = torch.randint(4096, (1024,)).to("sim")
+    compiled(lambda: F.cross_entropy(head(x), labels))().backward()
+    assert device.take_peak() <= 7 * MIB  # the inputs are not part of that limit
+
+
+@pytest.mark.only_on("cpu")
+def test_a_report_with_no_limit_only_watches(device):
+    config.activation_memory_report_step = True
+    model = mlps(device, 1)
+    compiled(model)(torch.randn(8, 16)).sum().backward(retain_graph=True)
+    loss = compiled(lambda x: model(x).sin().sum())(torch.randn(8, 16))
+    assert loss.grad_fn._forward_cls.metadata.bw_donated_idxs
+    assert sys.gettrace() is None

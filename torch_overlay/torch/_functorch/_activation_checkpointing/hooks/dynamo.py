@@ -1,0 +1,58 @@
+"""Have Dynamo pick among a graph's compiles, and not count those as the user's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..step.graphs import Compile, StepGraph
+from ..warn import warn_once
+
+
+def guard_on(compile: Compile) -> None:
+    """The frame that is being compiled will run only while ``compile`` is current."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, GlobalSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+    name = output.install_global_by_id("__step_memory_plan", compile)
+    source = AttrSource(GlobalSource(name), "is_current")
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def _copies(graph: StepGraph) -> int:
+    """How many compiles the step limit makes of each one that the script asks for."""
+    current = [compile for compile in graph.compiles if compile.is_current]
+    is_ours = not current or (graph.growth and not any(c.admits_all for c in current))
+    return len({(c.plan, c.has_share) for c in graph.compiles}) + bool(is_ours)
+
+
+def allows_recompile(
+    graphs: Iterable[StepGraph], cache_size: Any, compile_id: Any
+) -> bool:
+    """Whether a frame may compile again, whatever Dynamo's limits say.
+
+    Past them Dynamo runs the frame eagerly, where no plan bounds its memory. So the
+    default ``recompile_limit`` is lifted, and one that the user has set counts only the
+    user's own recompiles.
+    """
+    graphs = [graph for graph in graphs if compile_id.frame_id in graph.frames]
+    if not graphs:
+        return False
+    config, copies = torch._dynamo.config, max(map(_copies, graphs))
+    is_default = config.recompile_limit == config._config["recompile_limit"].default  # type: ignore[attr-defined]
+    entries = cache_size.num_cache_entries_with_same_id_matched_objs
+    is_within = is_default or entries < config.recompile_limit * copies
+    if (
+        is_within
+        and compile_id.frame_compile_id < config.accumulated_recompile_limit * copies
+    ):
+        return True
+    for graph in graphs:  # nothing more will be compiled for them
+        graph.stay_lean()
+    warn_once(
+        "A compiled function has reached Dynamo's recompile limit. Its graphs keep "
+        "their lean plans, and calls that run eagerly can pass step_memory_limit."
+    )
+    return False

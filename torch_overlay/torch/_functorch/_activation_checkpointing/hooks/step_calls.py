@@ -1,0 +1,111 @@
+"""Report each call of a compiled graph to the step's controller."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._guards import CompileContext
+
+from ..graphs.autograd_nodes import in_backward
+from ..step.controller import Controller
+from ..step.errors import is_out_of_memory
+from ..step.graphs import Call, Compile, SizeValues
+from ..step.states import State
+from .calls import BoxedFunction, follow_backward, is_being_traced, SavingMode
+
+
+def _size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeValues]:
+    """A function from a call's arguments to the values of its graph's symbols."""
+    # For each symbol, an argument that holds it, and the dimension if that is a tensor.
+    places: dict[sympy.Symbol, tuple[int, int | None]] = {}
+    for index, arg in enumerate(fake_args):
+        sizes = enumerate(arg.shape) if isinstance(arg, torch.Tensor) else [(None, arg)]
+        for dim, size in sizes:
+            if isinstance(size, torch.SymInt):
+                places.setdefault(size.node.expr, (index, dim))
+    return lambda args: {
+        symbol: args[index] if dim is None else args[index].size(dim)
+        for symbol, (index, dim) in places.items()
+    }
+
+
+def _refuse_if_full(controller: Controller, error: RuntimeError, peak: int) -> None:
+    """In the first steps, a full device becomes a refusal, which names a limit."""
+    if (
+        is_out_of_memory(error)
+        and controller.state is State.LEAN
+        and controller.has_limit
+    ):
+        raise controller.out_of_room(peak) from error
+
+
+def watching_training(
+    compiled: BoxedFunction,
+    fake_args: Sequence[object],
+    controller: Controller,
+    compile: Compile,
+) -> BoxedFunction:
+    read_sizes = _size_reader(fake_args)
+
+    @functools.wraps(compiled)
+    def run(args: list[Any]) -> Sequence[Any]:
+        if is_being_traced():
+            return compiled(args)
+        given, saving = read_sizes(args), SavingMode.current()
+        sizes = {symbol: given.get(symbol, n) for symbol, n in compile.sizes.items()}
+        is_checkpointed = saving is SavingMode.CHECKPOINT
+        call = Call(compile, sizes, is_checkpointed, is_checkpointed and in_backward())
+        call.is_hooked = saving is SavingMode.HOOKS
+        controller.before_forward(call, args)
+        first_node = torch.autograd._get_sequence_nr()
+        try:
+            results = compiled(args)
+        except BaseException as error:  # a checkpoint, too, stops a call by raising
+            controller.mark("returned", call)
+            if isinstance(error, RuntimeError):
+                _refuse_if_full(controller, error, call.footprint.peak())
+            raise
+        node = follow_backward(
+            results,
+            first_node,
+            lambda event, tensors: controller.mark(event, call, tensors),
+        )
+        call.node = None if node is None else weakref.ref(node)
+        controller.mark("returned", call, results)
+        return results
+
+    return run
+
+
+def watching_inference(
+    compiled: BoxedFunction,
+    fake_args: Sequence[object],
+    peak: int,
+    current: Callable[[], Controller | None],
+) -> BoxedFunction:
+    """``peak`` is the estimate for the call that was compiled."""
+    read_sizes, name = _size_reader(fake_args), str(CompileContext.current_compile_id())
+    hints = (getattr(size, "node", None) for size in read_sizes(fake_args).values())
+    elements = math.prod(getattr(node, "hint", None) or 1 for node in hints)
+
+    @functools.wraps(compiled)
+    def run(args: list[Any]) -> Sequence[Any]:
+        controller = current()
+        # What is compiled inside a backward is measured as eager code is.
+        if controller is None or is_being_traced() or in_backward():
+            return compiled(args)
+        estimate = peak * math.prod(read_sizes(args).values()) // elements
+        controller.before_inference(name, estimate, args)
+        try:
+            results = compiled(args)
+        except RuntimeError as error:
+            _refuse_if_full(controller, error, estimate)
+            raise
+        controller.after_inference(estimate)
+        return results
+
+    return run

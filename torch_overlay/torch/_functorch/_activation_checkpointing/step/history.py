@@ -1,0 +1,128 @@
+"""What the steps so far have shown, and when that calls for another plan."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Mapping
+
+from .graphs import SizeValues, StepGraph
+from .measured import MeasuredStep
+from .planning import Evidence
+
+
+# Steps of one kind still differ by their data, so a few of each are kept.
+_STEPS_OF_A_KIND, _MOST_STEPS = 3, 32
+# After a surprise, this many steps are measured, to see whether it comes again. If so
+# many of them are surprising, that is the new usual step, and it gets a plan.
+_WATCHED_STEPS, _USUAL = 32, 3
+# If every step compiles something, plan after this many all the same.
+_MOST_COMPILING_STEPS = 8
+# The resident bytes are taken as the highest of this many steps.
+_RECENT_STEPS = 8
+
+
+def _kind(step: MeasuredStep) -> object:
+    loads = {graph: round(math.log2(load)) for graph, load in step.loads.items()}
+    return set(step.samples), loads
+
+
+class History:
+    def __init__(self) -> None:
+        # The steps that the next plan will be made from.
+        self.measured: list[MeasuredStep] = []
+        self.steps = self.plans = self._confirmed = 0
+        # The step of the last plan, and the last that has to be measured.
+        self._planned_at = self._watched_until = 0
+        # The steps that did not go as planned, since the last plan or quiet spell.
+        self._surprises = 0
+        self._residents: deque[int] = deque(maxlen=_RECENT_STEPS)
+        self._planned_resident = 0
+
+    def add(self, step: MeasuredStep | None, resident: int, is_planned: bool) -> None:
+        """A step has ended. ``step`` is None if it was not measured."""
+        self.steps += 1
+        if not is_planned:
+            self._surprises += 1
+            self._watched_until = self.steps + _WATCHED_STEPS
+        elif self.is_quiet():
+            self._surprises = 0
+        if self.steps == 1:  # it lacks the optimizer's state
+            self.measured = [step] if step else []
+            return
+        self._residents.append(resident)
+        if step is not None and not is_planned:
+            self._keep(step)
+
+    def _keep(self, new: MeasuredStep) -> None:
+        """A step with a compile is kept only until its like is seen without one.
+
+        What is allocated just once, such as the trial workspaces of
+        ``cudnn.benchmark``, falls in such a step.
+        """
+        kind, steps = _kind(new), self.measured if self.steps > 2 else []
+        others = [step for step in steps if _kind(step) != kind]
+        alike = [s for s in (*steps, new) if _kind(s) == kind and not s.has_compile]
+        self.measured = [*others, *(alike or [new])[-_STEPS_OF_A_KIND:]][-_MOST_STEPS:]
+
+    def is_quiet(self) -> bool:
+        return self.steps >= self._watched_until
+
+    def _is_too_soon(self) -> bool:
+        """Each plan doubles the wait, so the number of compiles is logarithmic."""
+        return self.steps < self._planned_at + 2**self.plans // 2
+
+    def needs_a_plan(self, step: MeasuredStep, is_urgent: bool) -> bool:
+        """After a measured ``step`` that did not go as planned."""
+        if self.steps == 1 or self._is_too_soon():
+            return False
+        if step.has_compile:
+            return self._surprises >= _MOST_COMPILING_STEPS
+        return is_urgent or self._surprises >= _USUAL
+
+    def has_freed(self, size: float) -> bool:
+        """Whether ``size`` bytes that the plan allowed for have been free of late."""
+        recent = max(self._residents, default=math.inf)
+        return recent + size < self._planned_resident and not self._is_too_soon()
+
+    def planned(self) -> None:
+        self.plans, self._surprises = self.plans + 1, 0
+        self._planned_at = self._watched_until = self.steps
+        self._planned_resident = max(self._residents)
+
+    def confirms_plan(self) -> bool:
+        """True once for each plan: at the first step that follows it."""
+        before, self._confirmed = self._confirmed, self.plans
+        return before != self.plans
+
+    def resident(self, target: int) -> int:
+        """To plan for. If it grows at every step, it is taken to go on growing."""
+        residents = list(self._residents) or [self.measured[-1].resident]
+        rises = [b - a for a, b in itertools.pairwise(residents[-_USUAL:])]
+        ahead = max(min(rises, default=0), 0) * 4 * 2**self.plans
+        return max(residents) + min(ahead, max(target - max(residents), 0) // 4)
+
+    def largest_sizes(self, graph: str) -> SizeValues:
+        steps = (step for step in self.measured if graph in step.loads)
+        largest = max(steps, key=lambda step: step.loads[graph], default=None)
+        return {} if largest is None else largest.sizes[graph]
+
+    def evidence(self, graphs: Mapping[str, StepGraph], target: int) -> Evidence:
+        frontiers = {
+            graph.name: graph.frontier(self.largest_sizes(graph.name))
+            for graph in graphs.values()
+            if graph.compiles
+        }
+        return Evidence(self.measured, frontiers, self.resident(target))
+
+    def eager_rise(self) -> int:
+        """The most that a step adds beside its compiled calls, gradients included."""
+        return max(
+            (
+                sample.outside - step.resident
+                for step in self.measured[-1:]
+                for moment, samples in step.samples.items()
+                for sample in samples
+                if moment.graphs()
+            ),
+            default=0,
+        )

@@ -1,0 +1,116 @@
+"""Keep the level up to date, feed the recorder, and say when the limit is passed."""
+
+import logging
+import math
+import weakref
+from collections.abc import Iterable
+
+import torch
+
+from ..graphs.autograd_nodes import in_backward
+from ..peak_limit import format_peak_limit
+from .census import bytes_of, take_census
+from .graphs import Call
+from .meters import meter_for
+from .offload import Offloader
+from .recorder import Event, Mark, Recorder
+
+
+log = logging.getLogger(__name__)
+
+# After a warning, only a peak that is this many times as high gets another.
+_WORTH_REPEATING = 1.05
+
+
+class Observer:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.meter = device, meter_for(device)
+        self.offloader = Offloader(device)
+        # None while the step is not being measured.
+        self.recorder: Recorder | None = Recorder()
+        # The level at the last reading, and the peak since ``check_peak``.
+        self.level = self.peak = 0
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self.trainable_bytes = self._warned_of = 0
+        # The marks whose readings the meter still has.
+        self._marks: list[Mark] = []
+        self._gradient_bytes: int | None = None
+
+    def find_parameters(self) -> None:
+        """Parameters that start to take gradients cause a compile, which calls this."""
+        census = take_census(self.device.type)
+        self.optimizers.update(census.optimizers)
+        self.trainable_bytes = bytes_of(census.trainable, self.device.type)
+        if not self.read() and self.device.type == "cpu":
+            self.level = census.total
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        groups = (g for o in self.optimizers for g in getattr(o, "param_groups", ()))
+        return [parameter.grad for group in groups for parameter in group["params"]]
+
+    def gradient_bytes(self) -> int:
+        if self._gradient_bytes is None:
+            self._gradient_bytes = bytes_of(self.gradients(), self.device.type)
+        return self._gradient_bytes
+
+    def gradients_changed(self) -> None:
+        self._gradient_bytes = None
+
+    def _new_mark(
+        self, event: Event, call: Call | None, tensors: Iterable[object], line: str
+    ) -> Mark:
+        size, offloaded = bytes_of(tensors, self.device.type), self.offloader.count()
+        return Mark(event, call, size, self.gradient_bytes(), offloaded, line)
+
+    def mark(
+        self,
+        event: Event,
+        call: Call | None,
+        tensors: Iterable[object] = (),
+        line: str = "",
+    ) -> None:
+        """Note a point of a measured step. Unlike ``read``, this works anywhere."""
+        if self.recorder is not None:
+            self._marks.append(self._new_mark(event, call, tensors, line))
+            self.meter.mark()
+
+    def read(self, event: Event = "other", call: Call | None = None) -> bool:
+        """Update the level and the peak. False if the meter cannot be read now."""
+        if (readings := self.meter.read()) is None and in_backward():
+            self.mark(event, call)
+            return False
+        marks, self._marks = self._marks, []
+        if readings is None or len(readings) != len(marks) + 1:
+            self.recorder = None  # the user's profiler has taken over
+        if readings is None:
+            return False
+        self.level = readings[-1].level
+        self.peak = max(self.peak, *(reading.peak for reading in readings))
+        if (recorder := self.recorder) is not None:
+            marks.append(self._new_mark(event, call, (), ""))
+            for mark, reading in zip(marks, readings):
+                recorder.add(mark, reading)
+        return True
+
+    def recount(self) -> None:
+        """Make sure of the level and the peak, before acting on them."""
+        error = self.meter.recount()
+        self.level, self.peak = self.level - error, self.peak - max(error, 0)
+
+    def check_peak(self, limit: float, what: str, advice: str = "") -> bool:
+        """Whether ``limit`` was passed since the last check. That gets a warning."""
+        if self.peak > limit:
+            self.recount()
+        peak, self.peak = self.peak, 0
+        if peak > max(limit, _WORTH_REPEATING * self._warned_of):
+            self._warned_of = peak
+            log.warning(
+                "%s peaked at %s, over the step_memory_limit of %s.%s",
+                *(
+                    what,
+                    format_peak_limit(peak),
+                    format_peak_limit(math.floor(limit)),
+                    advice,
+                ),
+            )
+        return peak > limit
