@@ -73,15 +73,15 @@ def _end_step(optimizer: object, *_: object) -> None:
         if config.step_memory_limit is not None:
             messages.warn_of_no_graph()
         return
-    history, observer = _controller.history, _controller.observer
+    history, observer = _controller.plans.history, _controller.observer
     steps = history.steps
     try:
         _controller.end_step(optimizer)
     finally:
-        has_ended = history.steps > steps or _controller.history is not history
+        has_ended = history.steps > steps or _controller.plans.history is not history
         if _stop_tracing is not None and (has_ended or steps > 1):
             _stop_tracing = _stop_tracing()
-    is_over = any(step.peak > _controller.limit.size for step in history.measured)
+    is_over = any(step.peak > _controller.plans.limit.size for step in history.measured)
     if (steps, history.steps) == (0, 1) and is_over:
         _stop_tracing = trace_lines(lambda line: observer.mark("other", None, (), line))
 
@@ -117,12 +117,12 @@ def _at_exit() -> None:
     controller.observer.read()
     controller.check_peak("The run")
     controller.observer.meter.stop()
-    if controller.plan is None and controller.history.measured:
-        write_step_report(controller, as_running(controller.evidence(), 0))
+    if controller.plans.current is None and controller.plans.history.measured:
+        write_step_report(controller.plans, as_running(controller.plans.evidence(), 0))
     error = getattr(sys, "last_value", None)
     if not controller.has_limit or isinstance(error, StepLimitError):
         return
-    if error is None and controller.graphs and not controller.history.steps:
+    if error is None and controller.graphs and not controller.plans.history.steps:
         messages.warn_of_no_step()
     elif error is not None and is_out_of_memory(error):
         census = take_census(controller.device.type)
@@ -136,6 +136,15 @@ def _at_exit() -> None:
 def warn_if_unused() -> None:
     if _controller is None or not _controller.graphs:
         messages.warn_of_no_graph()
+
+
+def _is_for(
+    known: Controller, device: torch.device, settings: dict[str, object]
+) -> bool:
+    names = "step_memory_limit", "step_memory_reserve"
+    return known.device == device and all(
+        known.settings[n] == settings[n] for n in names
+    )
 
 
 def _controller_for(device: torch.device) -> Controller | None:
@@ -153,7 +162,7 @@ def _controller_for(device: torch.device) -> Controller | None:
     settings, context = read_step_settings(), CompileContext.try_get()
     name = str(CompileContext.current_trace_id())
     was_reset = _compile_ids.setdefault(name, context) is not context
-    if _controller and not was_reset and _controller.is_for(device, settings):
+    if _controller and not was_reset and _is_for(_controller, device, settings):
         _controller.observer.find_parameters()
         return _controller
     if _controller is not None:

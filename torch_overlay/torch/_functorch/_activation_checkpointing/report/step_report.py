@@ -6,8 +6,8 @@ from torch._functorch import config
 
 from ..peak_limit import format_peak_limit, parse_peak_limit
 from ..step.census import take_census
-from ..step.controller import Controller
 from ..step.planning import plan_step, StepPlan
+from ..step.plans import Plans
 from ..step.refusal import break_down
 from ..warn import logging_failure
 from .files import write_report
@@ -16,8 +16,8 @@ from .files import write_report
 _SIZE_ROWS = 6
 
 
-def _describe(controller: Controller, plan: StepPlan) -> dict[str, Any]:
-    evidence, usable = controller.evidence(), 1 - controller.limit.reserve
+def _describe(plans: Plans, plan: StepPlan) -> dict[str, Any]:
+    evidence, usable = plans.evidence(), 1 - plans.limit.reserve
     fastest = plan_step(evidence, 2**62)
 
     def totals(plan: StepPlan) -> dict[str, float]:
@@ -28,7 +28,7 @@ def _describe(controller: Controller, plan: StepPlan) -> dict[str, Any]:
             "slowdown": plan.time() / (fastest.time() or 1) - 1,
         }
 
-    low = max(plan_step(evidence, 0).peak(), controller.floor * controller.has_limit)
+    low = max(plan_step(evidence, 0).peak(), plans.floor * plans.limit.is_set)
     high = max(fastest.peak(), low)
     # The cost falls steeply at first, so the rows are closer together there.
     shares = ((row / (_SIZE_ROWS - 1)) ** 2 for row in range(_SIZE_ROWS))
@@ -38,14 +38,14 @@ def _describe(controller: Controller, plan: StepPlan) -> dict[str, Any]:
         limit = parse_peak_limit(text) or 0
         fitted = plan_step(evidence, int(limit * usable))
         sizes.append({"limit": text, "limit_bytes": limit, **totals(fitted)})
-    shapes = {graph.name: graph.input_shapes for graph in controller.graphs.values()}
-    step = controller.last_step or evidence.steps[-1]
-    census = take_census(controller.device.type)
+    shapes = {graph.name: graph.input_shapes for graph in plans.graphs.values()}
+    step = plans.confirmed_by or evidence.steps[-1]
+    census = take_census(plans.observer.device.type)
     return {
-        "device": str(controller.device),
-        "limit_bytes": controller.limit.size if controller.has_limit else None,
-        "reserve": controller.limit.reserve,
-        "steps": controller.history.steps,
+        "device": str(plans.observer.device),
+        "limit_bytes": plans.limit.size if plans.limit.is_set else None,
+        "reserve": plans.limit.reserve,
+        "steps": plans.history.steps,
         "measured_peak_bytes": step.peak,
         "plan": totals(plan),
         "breakdown": break_down(evidence, plan, census)._asdict(),
@@ -64,7 +64,7 @@ def _describe(controller: Controller, plan: StepPlan) -> dict[str, Any]:
     }
 
 
-def write_step_report(controller: Controller, plan: StepPlan) -> None:
+def write_step_report(plans: Plans, plan: StepPlan) -> None:
     if (folder := config.activation_memory_report_dir) is not None:
         with logging_failure():
-            write_report(folder, "step", _describe(controller, plan))
+            write_report(folder, "step", _describe(plans, plan))

@@ -127,7 +127,7 @@ class StepPlanner(PeakPlanner):
         )
 
     def _plan_at(self, controller: Controller, sizes: Sizes) -> PlanSpace:
-        room = max(controller.limit.target - controller.observer.level, 0)
+        room = max(controller.plans.limit.target - controller.observer.level, 0)
         self.space = PlanSpace(self.joint, sizes, room * _CAUTION, False)
         return self.space
 
@@ -136,7 +136,7 @@ class StepPlanner(PeakPlanner):
     ) -> Compile | None:
         """The default plan, for much larger batches too, if there is room for them."""
         # Only half of it is used, so that a small change does not cost a recompile.
-        growth = (1 + step_plan.room_to_grow(controller.planned_resident)) / 2
+        growth = (1 + step_plan.room_to_grow(controller.plans.resident)) / 2
         largest = growth * graph.load(graph.shared_sizes or {})
         growth = largest / graph.load(self.range.current.values)
         if growth < _AMPLE_GROWTH or largest < _AMPLE_GROWTH * graph.load(
@@ -173,12 +173,12 @@ class StepPlanner(PeakPlanner):
         )
         compile = self._compile(graph, plan := space.measure(plan))
         compile.mix = mix
-        controller.revise(graph.name, Share(graph.scaled(plan, 1), mix))
+        controller.plans.revise(graph.name, Share(graph.scaled(plan, 1), mix))
         return compile
 
     def _lean(self, controller: Controller, graph: StepGraph) -> Compile:
         space = self._plan_at(controller, self.range.current)
-        room = controller.free_room() * _CAUTION / (1 + graph.holds_twice)
+        room = controller.room.free() * _CAUTION / (1 + graph.holds_twice)
         if self.range.is_dynamic:
             # A checkpoint needs the same compile twice, so one has to serve all sizes.
             room = 0 if self._request.is_checkpointed else room / _LEAN_GROWTH
@@ -192,7 +192,7 @@ class StepPlanner(PeakPlanner):
         return compile
 
     def _shared(self, controller: Controller, graph: StepGraph) -> Compile:
-        step_plan, wanted = controller.plan, graph.shared_sizes
+        step_plan, wanted = controller.plans.current, graph.shared_sizes
         if step_plan is None or wanted is None:  # a checkpoint's call outlived its plan
             sizes = None
         elif graph.growth and (

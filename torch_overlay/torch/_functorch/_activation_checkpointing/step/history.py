@@ -30,7 +30,7 @@ class History:
     def __init__(self) -> None:
         # The steps that the next plan will be made from.
         self.measured: list[MeasuredStep] = []
-        self.steps = self.plans = self._confirmed = 0
+        self.steps = self.plans = 0
         # The step of the last plan, and the last that has to be measured.
         self._planned_at = self._watched_until = 0
         # The steps that did not go as planned, since the last plan or quiet spell.
@@ -88,11 +88,6 @@ class History:
         self.plans, self._surprises = self.plans + 1, 0
         self._planned_at = self._watched_until = self.steps
         self._planned_resident = max(self._residents)
-
-    def confirms_plan(self) -> bool:
-        """True once for each plan: at the first step that follows it."""
-        before, self._confirmed = self._confirmed, self.plans
-        return before != self.plans
 
     def resident(self, target: int) -> int:
         """To plan for. If it grows at every step, it is taken to go on growing."""

@@ -11,6 +11,7 @@ from ..graphs.autograd_nodes import in_backward
 from ..peak_limit import format_peak_limit
 from .census import bytes_of, take_census
 from .graphs import Call
+from .measured import MeasuredStep
 from .meters import meter_for
 from .offload import Offloader
 from .recorder import Event, Mark, Recorder
@@ -35,6 +36,11 @@ class Observer:
         # The marks whose readings the meter still has.
         self._marks: list[Mark] = []
         self._gradient_bytes: int | None = None
+
+    @property
+    def step(self) -> MeasuredStep | None:
+        """What has been measured of this step so far."""
+        return None if self.recorder is None else self.recorder.step
 
     def find_parameters(self) -> None:
         """Parameters that start to take gradients cause a compile, which calls this."""

@@ -11,7 +11,7 @@ from .errors import StepLimitError
 from .observer import Observer
 from .optimizers import needs_of
 from .planning import Evidence, StepPlan
-from .settings import Limit
+from .settings import FIRST_EAGER_SHARE, Limit
 
 
 # An estimate leaves out the eager code that has not run yet. This allows for some.
@@ -84,18 +84,12 @@ def _remedy(parts: Breakdown, line: tuple[int, str] = (0, ""), graphs: int = 1) 
     return text
 
 
-def least_for_a_new_run(
-    evidence: Evidence, plan: StepPlan, floor: int, eager_share: float
-) -> int:
-    """A new run has to get through its first steps too, on lean plans.
-
-    ``eager_share`` of the free room is then left to eager code's saved tensors.
-    """
+def first_steps_need(evidence: Evidence, plan: StepPlan) -> int:
+    """A new run has to get through its first steps too, on lean plans."""
     lean = max(step.peak for step in evidence.steps)
-    odds = eager_share / (1 - eager_share)
-    return max(
-        floor, math.ceil(lean + min(plan.movable, odds * (lean - evidence.resident)))
-    )
+    # With more room, those steps would offload less of what eager code saves.
+    odds = FIRST_EAGER_SHARE / (1 - FIRST_EAGER_SHARE)
+    return math.ceil(lean + min(plan.movable, odds * (lean - evidence.resident)))
 
 
 def measured(
@@ -129,8 +123,7 @@ def estimated(
     temporaries = max((n.temporaries for n in needs), default=trainable)
     gradients = bytes_of((p.grad for p in census.trainable), device.type)
     other = observer.level - census.parameters - census.optimizer_state - gradients
-    step = observer.recorder and observer.recorder.step
-    if step is not None:  # it may have been fuller earlier
+    if (step := observer.step) is not None:  # it may have been fuller earlier
         other = max(other, step.peak - observer.level - activations + other)
     parts = Breakdown(
         census.parameters,

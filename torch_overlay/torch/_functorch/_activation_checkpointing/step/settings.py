@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 _ACCELERATOR_RESERVE, _CPU_RESERVE = 0.05, 0.01
 # Without expandable segments, at least this share of the device is lost to gaps.
 _FRAGMENTATION = 0.2
+# Until a step is measured, eager code's saved tensors get this share of the free room.
+FIRST_EAGER_SHARE = 0.1
 _NAMES = (
     *("step_memory_limit", "step_memory_reserve", "step_memory_offload"),
     *("activation_memory_report_dir", "activation_memory_report_step"),
@@ -49,18 +51,19 @@ def read_step_reserve(value: object, device: torch.device) -> float:
 
 
 class Limit(NamedTuple):
+    # With no limit, this is more than any device has.
     size: int
     target: int
     reserve: float
     # Whether the user asked for the lowest plans, and not for the fastest that fit.
     wants_lowest: bool = False
+    is_set: bool = True
 
 
 class LimitReader:
     """What the device has free changes, so the limit is worked out for each plan."""
 
     def __init__(self, value: object, reserve: object, device: torch.device) -> None:
-        """With a ``value`` of None, nothing ever reaches the limit."""
         self._asked = (
             None if value is None else parse_step_limit(value, "step_memory_limit")
         )
@@ -79,7 +82,7 @@ class LimitReader:
         """``cached`` is the most that the allocator has reserved beyond its tensors."""
         asked, device = self._asked, self._device
         if asked is None:
-            return Limit(2**62, 0, self._reserve)
+            return Limit(2**62, 0, self._reserve, is_set=False)
         # A CPU can swap, and its page cache comes and goes, so a size is not lowered.
         is_sized = device.type == "cpu" and isinstance(asked, int)
         memory = None if is_sized else allocator.memory_of(device, level)

@@ -9,6 +9,10 @@ class State(enum.Enum):
     SETTLED = "Calls run the plan. Only the level before each call is read."
     SURPRISED = "The rest of this step runs lean, and offloads if it has to."
 
+    @property
+    def runs_the_plan(self) -> bool:
+        return self in (State.WATCHING, State.SETTLED)
+
 
 class Cause(enum.Enum):
     PLANNED = "A plan was made."
@@ -16,13 +20,11 @@ class Cause(enum.Enum):
     SURPRISE = "A call is not as the plan foresaw it."
     STEP_ENDED = "A step ended."
     LIMIT_PASSED = "The limit was passed."
-    REFUSED = "The limit was refused. The script may try again with a smaller batch."
 
 
 # A pair that is not listed leaves the state as it is.
 TRANSITIONS = {
     **{(state, Cause.PLANNED): State.WATCHING for state in State},
-    **{(state, Cause.REFUSED): State.LEAN for state in State},
     (State.WATCHING, Cause.QUIET): State.SETTLED,
     (State.WATCHING, Cause.SURPRISE): State.SURPRISED,
     (State.SETTLED, Cause.SURPRISE): State.SURPRISED,
