@@ -100,6 +100,21 @@ def train_step(
         return Step(*run(), inputs, run, *graphs[-2:])
 
 
+def step_with_edits(net, backend, budget=0.0):
+    """The results, and the gradients after the caller has overwritten the results."""
+    x, *weights = mlp_inputs(layers=4)
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    with config.patch(activation_memory_budget=budget, enable_autograd_cache=False):
+        compiled = torch.compile(net, backend=backend) if backend else net
+        loss, results = compiled(x, *weights)
+    before = [(result.detach().clone(), result.stride()) for result in results]
+    for result in results:
+        result.detach().add_(1)
+    after = [result.detach() for result in results]
+    return before, after, torch.autograd.grad(loss, weights)
+
+
 def measured_peak(fn):
     """The most bytes of CPU tensors that ``fn`` holds at once."""
     with torch.profiler.profile(

@@ -15,6 +15,7 @@ from ac_budget_utils import (
     CountBackwards,
     mlp,
     mlp_inputs,
+    step_with_edits,
     train_step,
 )
 from torch._functorch import config
@@ -214,6 +215,27 @@ class TestGradientsUnderBudgets(TestCase):
             assert_same_step(
                 train_step(net, mlp_inputs(), "aot_eager", budget, solver), want
             )
+
+
+class TestConstraintsTogether(TestCase):
+    def test_result_that_feeds_a_replayed_op(self):
+        def net(x, first, second, *weights):
+            h = (x @ first).sin().view(4, -1, 32) @ second
+            return mlp()(F.dropout(h), *weights), [h]
+
+        want = step_with_edits(net, None)
+        for budget in (0.2, 0.4, 0.6, 0.8):
+            self.assertEqual(step_with_edits(net, "aot_eager", budget), want)
+
+    def test_result_beside_an_updated_buffer(self):
+        def net(center, x, first, *weights):
+            loss = mlp()((x @ first - center).sin(), *weights)
+            center.add_(1)
+            return loss.exp()  # a result that the backward reads
+
+        inputs = [torch.ones(32), *mlp_inputs()]
+        want = train_step(net, inputs, None)
+        assert_same_step(train_step(net, inputs, "aot_eager", 0.99), want)
 
 
 if __name__ == "__main__":
