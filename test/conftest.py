@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 
 import make_patches
@@ -10,3 +13,37 @@ if make_patches.main(["--check"]):
 
 # Every test imports the patched torch, whatever is installed.
 torch_knapsack.activate()
+
+# Each core has a worker, so OpenMP threads that spin while they wait only take its time.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Scalar kernels need no probes for vector instructions, and compile sooner.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+
+def compile_kernels_without_optimizing():
+    """The tests check which buffers Inductor makes, and never time its kernels.
+
+    A test file that is run by itself, as check_patches.py does, gets the usual flags.
+    """
+    from torch._inductor import cpp_builder
+
+    usual = cpp_builder._get_optimization_cflags
+
+    def flags(*args, **kwargs):
+        compiler, linker = usual(*args, **kwargs)
+        return [*compiler, "O0", "g0"], linker
+
+    cpp_builder._get_optimization_cflags = flags
+
+
+def pytest_collection():
+    """Runs in each process that runs tests, before it imports any."""
+    # The collector would go through torch's 400,000 objects again and again. Nothing
+    # of the tests may be frozen, or a search for live tensors would miss it.
+    gc.disable()
+    import torch._inductor.compile_fx  # noqa: F401
+
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 100)
+    gc.enable()
+    compile_kernels_without_optimizing()
