@@ -1,10 +1,12 @@
 # Owner(s): ["module: functorch"]
+import contextlib
 import functools
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from ac_budget_utils import assert_same_step, measured_peak, record_graphs, train_step
+from torch._functorch import config
 from torch._functorch._activation_checkpointing.kernels.costs import op_flops
 from torch._functorch._activation_checkpointing.peak import space
 from torch._functorch._activation_checkpointing.planner import Planner
@@ -103,27 +105,43 @@ NETS = {
 ENDS_IN_A_SCALAR = "cross_entropy weights_and_smoothing shifted z_loss distillation"
 
 
-def lowest_peak():
+@contextlib.contextmanager
+def expect_slicing(expected=True):
+    """Collect the spans that compiles slice. There must be some only if expected."""
+    spans, finish = [], Planner.finish
+
+    def spy(planner, *args):
+        spans.extend(planner.joint.sliced)
+        return finish(planner, *args)
+
     torch._dynamo.reset()
-    return torch._functorch.config.patch(
+    with (
+        mock.patch.object(Planner, "finish", spy),
+        # The planner would carry on unsliced after a failure, which has to be seen.
+        mock.patch.object(space, "warn_once", side_effect=AssertionError),
+        config.patch(enable_autograd_cache=False),
+    ):
+        yield spans
+    if bool(spans) != expected:
+        raise AssertionError(f"sliced {spans or 'nothing'}")
+
+
+def lowest_peak():
+    return config.patch(
         activation_memory_budget_solver="peak", activation_memory_budget=0.0
     )
 
 
-def lowest(net, tensors, backend="aot_eager", dynamic=False, **settings):
+def lowest(net, tensors, backend="aot_eager", dynamic=False, sliced=True, **settings):
     """The step with the lowest peak, and the spans that it slices."""
-    sliced, finish = [], Planner.finish
+    with expect_slicing(sliced) as spans:
+        step = train_step(net, tensors, backend, 0.0, "peak", dynamic, **settings)
+    return step, spans
 
-    def spy(planner, *args):
-        sliced.extend(planner.joint.sliced)
-        return finish(planner, *args)
 
-    # The planner would carry on unsliced after a failure, which has to be seen here.
-    fail = mock.patch.object(space, "warn_once", side_effect=AssertionError)
-    with mock.patch.object(Planner, "finish", spy), fail:
-        return train_step(
-            net, tensors, backend, 0.0, "peak", dynamic, **settings
-        ), sliced
+def at_most(slices):
+    """Each slice is another copy of its ops to compile."""
+    return mock.patch.object(variants, "MOST_SLICES", slices)
 
 
 @torch.library.custom_op("ac_slicing::mix_rows", mutates_args=())
@@ -140,9 +158,8 @@ class TestSlicing(TestCase):
     def check(self, net, tensors, backend="aot_eager", dynamic=False, gain=3):
         # A tangent of 1 would hide a backward that ignores it.
         want = train_step(net, tensors, None, tangent=0.5)
-        got, sliced = lowest(net, tensors, backend, dynamic, tangent=0.5)
+        got, _ = lowest(net, tensors, backend, dynamic, tangent=0.5)
         assert_same_step(got, want, tolerance=1e-5)
-        self.assertTrue(sliced)
         self.assertLess(measured_peak(got.run), measured_peak(want.run) / gain)
         return got
 
@@ -154,12 +171,12 @@ class TestSlicing(TestCase):
 
     @parametrize("name", ["shifted", "attention"])
     def test_inductor(self, name):
-        with mock.patch.object(variants, "MOST_SLICES", 8):
+        with at_most(8):
             self.check(NETS[name], inputs(), "inductor")
 
     @parametrize("name", list(NETS))
     def test_inductors_decompositions(self, name):
-        with mock.patch.object(variants, "MOST_SLICES", 4):
+        with at_most(4):
             self.check(NETS[name], inputs(), "aot_eager_decomp_partition", gain=1)
 
     @parametrize("name, batch", [("cross_entropy", 1), ("shifted", 3), ("mlp", 2)])
@@ -192,8 +209,7 @@ class TestSlicing(TestCase):
             )
 
         tensors = tensors if name in NETS else wide
-        got, sliced = lowest(net, tensors)
-        self.assertTrue(sliced)
+        got, _ = lowest(net, tensors)
         self.assertLess(error(got), 1.1 * error(train_step(net, tensors, "aot_eager")))
 
     def test_float16_waits_for_its_loss_scale(self):
@@ -233,7 +249,7 @@ class TestSlicing(TestCase):
             return cross_entropy(logits, y) + top.square().mean(), logits
 
         x, y, w, v = tensors = inputs(batch=1, length=37)
-        with lowest_peak():
+        with lowest_peak(), expect_slicing():
             loss, _ = torch.compile(model, backend="aot_eager")(*tensors)
         want = torch.autograd.grad(model(*tensors)[0], (x, w))
         self.assertEqual(torch.autograd.grad(loss, (x, w)), want)
@@ -242,14 +258,15 @@ class TestSlicing(TestCase):
     def test_the_caller_divides_by_a_count_of_no_labels(self, backend):
         x, y, w, v = tensors = inputs()
         y.fill_(-100)
-        with lowest_peak():
+        with lowest_peak(), at_most(3), expect_slicing() as spans:
             total = torch.compile(head(reduction="sum"), backend=backend)(*tensors)
             grads = torch.autograd.grad(total / (y >= 0).sum(), (x, w))
+        self.assertTrue(spans[0]["gradients_in_forward"])
         self.assertFalse(any(grad.any() for grad in grads))
 
     def test_a_double_backward_is_refused(self):
         x, *_ = tensors = inputs()
-        with lowest_peak():
+        with lowest_peak(), expect_slicing():
             loss = torch.compile(in_float32, backend="aot_eager")(*tensors)
         (grad,) = torch.autograd.grad(loss, x, create_graph=True)
         with self.assertRaisesRegex(RuntimeError, "double backward|donated buffers"):
@@ -274,7 +291,7 @@ class TestSlicing(TestCase):
 
         tensors = inputs()
         compiled = torch.compile(model, backend="aot_eager")
-        with lowest_peak():
+        with lowest_peak(), expect_slicing():
             self.assertEqual(step(compiled, *tensors), step(model, *tensors))
         if not used:
             peak = measured_peak(lambda: step(compiled, *tensors))
@@ -290,11 +307,9 @@ class TestSlicing(TestCase):
 
         want = torch.autograd.grad(model(x, w)[0], (x, w))
         for copies, matmuls in ((3.9, 2), (2.5, 3)):
-            torch._dynamo.reset()
             with (
-                torch._functorch.config.patch(
-                    activation_memory_peak_limit=int(copies * size)
-                ),
+                config.patch(activation_memory_peak_limit=int(copies * size)),
+                expect_slicing(),
                 record_graphs() as graphs,
             ):
                 loss, logits = torch.compile(model, backend="aot_eager")(x, w)
@@ -318,18 +333,20 @@ class TestSlicing(TestCase):
         def net(x, y, w, v):
             return cross_entropy(op(F.dropout(x) @ w.t()), y) * torch.rand(())
 
-        want = train_step(net, inputs(), None)
-        assert_same_step(lowest(net, inputs())[0], want, tolerance=1e-5)
+        # The others need the logits whole, which leaves nothing worth slicing.
+        sliced = between in ("cumsum", "checkpoint")
+        got, spans = lowest(net, inputs(), sliced=sliced)
+        assert_same_step(got, train_step(net, inputs(), None), tolerance=1e-5)
+        if between == "cumsum":  # along the batch, and not the axis of the sum
+            self.assertEqual([span["length"] for span in spans], [2])
 
     def test_a_returned_view_of_joined_slices_is_not_overwritten(self):
         def net(x, y, w, v):
             out = F.gelu(x @ w.t()) @ v
             return out.sin().mean(), out.detach()
 
-        with torch._functorch.config.patch(
-            activation_memory_budget_solver="peak", activation_memory_budget=0.0
-        ):
-            loss, out = torch.compile(net)(*inputs(2, 4))
+        with lowest_peak(), at_most(2), expect_slicing():
+            loss, out = torch.compile(net)(*inputs())
         before = out.clone()
         loss.backward()
         self.assertEqual(out, before, atol=0, rtol=0)
@@ -364,7 +381,7 @@ class TestSlicing(TestCase):
             {"activation_memory_peak_limit": "1GiB"},
             {"activation_memory_slicing": False},
         ):
-            self.assertEqual(lowest(head(), inputs(), **settings)[1], [])
+            lowest(head(), inputs(), sliced=False, **settings)
 
     def test_a_looser_limit_gets_fewer_slices(self):
         counts = [
