@@ -50,7 +50,9 @@ class TestRandomOps(TestCase):
     @parametrize("noise", ["dropout", "randn", "bernoulli", "checkpointed"])
     def test_inductor(self, noise):
         budgets = {"dropout": (0.0, 0.1), "randn": (0.9,)}.get(noise, (0.0,))
-        got = self.check(mlp(NOISES[noise]), mlp_inputs(), "inductor", budgets)
+        # A budget between 0 and 1 needs more layers to choose among.
+        inputs = mlp_inputs(layers=3 if any(budgets) else 2)
+        got = self.check(mlp(NOISES[noise]), inputs, "inductor", budgets)
         self.assertEqual(got.backward_ops("inductor_seed"), [])
 
     @torch._inductor.config.patch(fallback_random=True)

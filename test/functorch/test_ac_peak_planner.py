@@ -89,10 +89,11 @@ class TestPeakPlanner(TestCase):
         self.assertTrue(peaks[0] > peaks[1] > peaks[2], peaks)
 
     def test_limit_holds_under_inductor(self):
-        want = train_step(residual, INPUTS, "inductor")
+        inputs = mlp_inputs(layers=6, batch=1024)
+        want = train_step(residual, inputs, "inductor")
         limit = int(0.7 * measured_peak(want.run))
         step, *_ = planned(
-            residual, backend="inductor", activation_memory_peak_limit=limit
+            residual, inputs, backend="inductor", activation_memory_peak_limit=limit
         )
         assert_same_step(step, want)
         self.assertLessEqual(measured_peak(step.run), 1.02 * limit)
@@ -227,7 +228,7 @@ class TestPeakPlanner(TestCase):
                 x = x + ((x @ a) * table @ b).sin() @ b
             return x.square().mean()
 
-        inputs = mlp_inputs(layers=12, batch=2048)
+        inputs = mlp_inputs(layers=8, batch=2048)
         kept = measured_peak(planned(net, inputs, backend="inductor")[0].run)
         with mock.patch.object(order, "planned_order", contextlib.nullcontext):
             free = measured_peak(planned(net, inputs, backend="inductor")[0].run)

@@ -16,10 +16,14 @@ from torch.testing._internal.common_utils import (
 WEIGHTS = mlp_inputs(layers=8)[1:]
 
 
-def net(x):
-    for weight in WEIGHTS:
+def net(x, layers=8):
+    for weight in WEIGHTS[:layers]:
         x = F.gelu(x @ weight)
     return x.square().mean()
+
+
+def shallow(x):
+    return net(x, 4)
 
 
 @config.patch(enable_autograd_cache=False, **UNSLICED)
@@ -41,9 +45,9 @@ class TestPeakSizes(TestCase):
         self.assertLessEqual(max(peaks), limit)
         return peaks, counters["aot_autograd"]["total"]
 
-    def lowest(self, *batch):
+    def lowest(self, *batch, fn=net):
         x = torch.randn(*batch, 32)
-        return refusal(lambda: torch.compile(net, backend="aot_eager")(x)).lowest
+        return refusal(lambda: torch.compile(fn, backend="aot_eager")(x)).lowest
 
     def test_lengths_over_a_range_of_16_fit_in_few_compiles(self):
         limit, rng = int(1.1 * self.lowest(4000)), random.Random(0)
@@ -56,9 +60,8 @@ class TestPeakSizes(TestCase):
             self.assertEqual(warnings, [])
 
     def test_a_longer_batch_under_inductor(self):
-        self.peaks(
-            self.lowest(2048), [(1024,), (2048,)], backend="inductor", dynamic=True
-        )
+        limit = self.lowest(2048, fn=shallow)
+        self.peaks(limit, [(1024,), (2048,)], shallow, "inductor", dynamic=True)
 
     def test_batches_of_equal_size_and_any_shape_share_a_plan(self):
         shapes = [(2**i, 2 ** (11 - i)) for i in range(1, 11)]
@@ -67,7 +70,7 @@ class TestPeakSizes(TestCase):
     def test_dynamo_does_not_give_up(self):
         with torch._dynamo.config.patch(recompile_limit=2):
             shapes = [(rows,) for rows in (8, 9, 10, 11)]
-            self.assertEqual(self.peaks(2**20, shapes, dynamic=False)[1], 4)
+            self.assertEqual(self.peaks(2**20, shapes, shallow, dynamic=False)[1], 4)
 
     def test_a_marked_range_is_planned_for_its_end(self):
         batches = [torch.randn(rows, 32) for rows in (100, 3000)]

@@ -93,9 +93,28 @@ def test_hard_links_and_bytecode(tree, do, tmp_path):
     assert not bytecode.exists()
 
 
+@pytest.fixture
+def few_new_files(monkeypatch, installed):
+    """All the edits to torch's own files, but of the new ones only two packages.
+
+    One has a package inside it. More files would be more steps of the same kinds.
+    """
+    edits = installed.edits()
+    left_out = {
+        edit.path
+        for edit in edits
+        if edit.before is None
+        if not {"knapsack_internals", "rewrites"} & set(edit.path.split("/"))
+    }
+    edits = [edit for edit in edits if edit.path not in left_out]
+    monkeypatch.setattr(type(installed), "edits", lambda target: edits)
+
+
 @pytest.mark.parametrize("interrupted", ["apply", "revert"])
 @pytest.mark.parametrize("then", ["apply", "revert"])
-def test_interruption_at_every_step(tree, do, monkeypatch, interrupted, then):
+def test_interruption_at_every_step(
+    tree, few_new_files, do, monkeypatch, interrupted, then
+):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     wanted = {"revert": contents(tree)}
     do("apply")
