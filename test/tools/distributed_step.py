@@ -4,7 +4,6 @@ import copy
 import datetime
 import os
 import sys
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -75,13 +74,18 @@ def check(wrapper, solver, budget):
     assert plans[0] == plans[1]
 
 
-def paced(collective):
-    """gloo can deadlock if collectives follow each other at once during a trace."""
+def outside_the_python_dispatcher(collective):
+    """Fail every time where gloo would deadlock only now and then.
+
+    A trace turns the Python dispatcher on, and a collective that goes through it holds
+    the GIL as it locks gloo's queue. A gloo thread holds that lock as it frees the
+    tensors of the collective before, for which it needs the GIL.
+    """
 
     def run(*args, **kwargs):
-        result = collective(*args, **kwargs)
-        time.sleep(0.1)
-        return result
+        key = torch._C.DispatchKey.PythonDispatcher
+        assert not torch._C._dispatch_tls_is_dispatch_key_included(key)
+        return collective(*args, **kwargs)
 
     return run
 
@@ -157,7 +161,8 @@ def check_step_limit():
 
 
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-with mock.patch.object(dist.distributed_c10d, "all_gather", paced(dist.all_gather)):
+all_gather_object = outside_the_python_dispatcher(dist.all_gather_object)
+with mock.patch.object(dist, "all_gather_object", all_gather_object):
     check_sync()
     check_refusal()
 check_step_limit()
