@@ -14,7 +14,7 @@ if make_patches.main(["--check"]):
 # Every test imports the patched torch, whatever is installed.
 torch_knapsack.activate()
 
-# Each core has a worker, so OpenMP threads that spin while they wait only take its time.
+# Each core has a worker, whose time a spinning OpenMP thread would take.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Scalar kernels need no probes for vector instructions, and compile sooner.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
@@ -38,7 +38,7 @@ def compile_kernels_without_optimizing():
 
 def pytest_collection():
     """Runs in each process that runs tests, before it imports any."""
-    # The collector would go through torch's 400,000 objects again and again. Nothing
+    # The collector would go through all of torch's objects again and again. Nothing
     # of the tests may be frozen, or a search for live tensors would miss it.
     gc.disable()
     import torch._inductor.compile_fx  # noqa: F401
