@@ -1,6 +1,7 @@
 """Under ``_sync_decision_cross_ranks``, fail every rank if one fails, so none hangs."""
 
 import torch.distributed as dist
+from torch._dispatch.python import no_python_dispatcher
 from torch._functorch import config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._mode_utils import no_dispatch
@@ -27,7 +28,8 @@ def first_error_of_any_rank(
     if not exchanges_plans(joint):
         return error
     errors: list[PeakLimitError | None] = [None] * dist.get_world_size()
-    with no_dispatch(), unset_fake_temporarily():
+    # See _without_python_dispatcher in partitioners.py.
+    with no_dispatch(), no_python_dispatcher(), unset_fake_temporarily():
         dist.all_gather_object(errors, error)
     for rank, theirs in enumerate(errors):
         if error is None and theirs is not None:
