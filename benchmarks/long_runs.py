@@ -151,8 +151,8 @@ class Run:
             y = y - target / 2
         return y.square().mean()
 
-    def train(self) -> list[float]:
-        for self.step in range(STEPS):  # noqa: B020
+    def train(self, steps: int = STEPS) -> list[float]:
+        for self.step in range(steps):  # noqa: B020
             if self.has("thaw"):
                 self.model.requires_grad_(True)
             if self.has("average") and self.average is None:
@@ -173,7 +173,7 @@ class Run:
         return self.losses
 
 
-def check(loop: Loop, device: Device) -> str:
+def check(loop: Loop, device: Device, backend: str = "aot_eager") -> str:
     """The outcome, if it is one of the right ones."""
     if loop.fragments:
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:False"
@@ -189,7 +189,7 @@ def check(loop: Loop, device: Device) -> str:
     def train(limit: int) -> None:
         device.resize(limit)
         config.step_memory_limit = limit  # type: ignore[attr-defined]
-        run = Run(loop, device, "aot_eager")
+        run = Run(loop, device, backend)
         try:
             got = run.train()
         except StepLimitError:

@@ -1,6 +1,7 @@
 """Run the scripts of ``training.py`` under a hard cap: ``make bench-steps``.
 
-The cap equals the limit, and is counted from outside the product.
+The cap equals the limit, and is counted from outside the product: on the CPU, or on a
+simulated accelerator of that size.
 """
 
 import argparse
@@ -22,9 +23,7 @@ SCRIPTS = ("trainer", "blocks", "breaks", "mixtral", "lora", "ddp", "fsdp2")
 DISTRIBUTED = ("ddp", "fsdp2")
 
 
-def train(
-    script: str, out: Path, *options: str, limit: int | None = None
-) -> dict[str, Any]:
+def train(script: str, *options: str, limit: int | None = None) -> dict[str, Any]:
     """What the script printed, with the line that the limit logged or its refusal."""
     command = [sys.executable, "-m", "torch_knapsack", "run"]
     command += [*(["--limit", str(limit)] if limit else []), "--", "python"]
@@ -35,7 +34,10 @@ def train(
         command += ["-m", "torch.distributed.run", "--nproc-per-node=2"]
         command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     command += ["-m", "benchmarks.training", script, *options]
-    env = {**os.environ, **meter.environment(limit), "GLOO_SOCKET_IFNAME": "lo"}
+    if "sim" in options:
+        command += ["--size", str(limit)] if limit else []
+    cap = None if "sim" in options else limit
+    env = {**os.environ, **meter.environment(cap), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if found := re.search(r"^RESULT (.*)", done.stdout, flags=re.M):
         redone = re.findall(r"redoing (\d+%)", done.stderr)
@@ -46,28 +48,28 @@ def train(
 
 
 def under_one_budget(
-    script: str, backend: str, budget: float, out: Path
+    script: str, backend: str, budget: float, device: str
 ) -> tuple[int, float]:
     """The peak, and the share of FLOPs redone, with no limit."""
     with tempfile.TemporaryDirectory() as folder:
         options = "--backend", backend, "--budget", str(budget), "--report", folder
-        peak = max(train(script, out, *options)["peaks"])
+        peak = max(train(script, "--device", device, *options)["peaks"])
         report = json.loads(next(Path(folder).glob("graphstep-*.json")).read_bytes())
     return peak, report["plan"]["share_redone"]
 
 
 def measure(
-    script: str, backend: str, factors: list[float], budgets: list[float], out: Path
+    script: str, backend: str, factors: list[float], budgets: list[float], device: str
 ) -> list[dict[str, Any]]:
-    floor = max(train(script, out, "--checkpoint")["peaks"])
-    free = train(script, out, "--backend", backend)
-    rivals = [under_one_budget(script, backend, budget, out) for budget in budgets]
+    floor = max(train(script, "--device", device, "--checkpoint")["peaks"])
+    free = train(script, "--device", device, "--backend", backend)
+    rivals = [under_one_budget(script, backend, budget, device) for budget in budgets]
     results = []
     for factor in factors:
         limit = int(factor * floor)
-        result = train(script, out, "--backend", backend, limit=limit)
+        result = train(script, "--device", device, "--backend", backend, limit=limit)
         if backend == "inductor" and "failure" not in result:
-            again = train(script, out, "--backend", backend, limit=limit)
+            again = train(script, "--device", device, "--backend", backend, limit=limit)
             result["new_code_on_restart"] = again["new_code"]
         if budgets:
             fitting = [redone for peak, redone in rivals if peak <= limit]
@@ -109,6 +111,12 @@ def row(result: dict[str, Any]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scripts", nargs="+", default=SCRIPTS)
+    parser.add_argument(
+        "--device",
+        choices=["cpu", "sim"],
+        default="cpu",
+        help="sim is a simulated accelerator, with no Inductor and no second rank",
+    )
     parser.add_argument("--backends", nargs="+", default=["aot_eager"])
     parser.add_argument(
         "--factors",
@@ -129,7 +137,9 @@ def main() -> int:
     results = []
     for backend in args.backends:
         for script in args.scripts:
-            results += measure(script, backend, args.factors, args.budgets, args.out)
+            if args.device == "sim" and script in DISTRIBUTED:
+                continue
+            results += measure(script, backend, args.factors, args.budgets, args.device)
             save_results(args.out, "steps", results)
     header = ["Script", "Backend", "× checkpointing", "Limit, MiB", "No limit, MiB"]
     header += ["First steps / limit", "Settled / limit", "Redone", "By one budget"]

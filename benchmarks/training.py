@@ -20,7 +20,7 @@ from torch._functorch import config
 from torch.distributed.fsdp import fully_shard
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .devices import meter
+from .devices import meter, sim
 
 
 LAYERS, WIDTH, VOCABULARY, BATCH, LENGTH = 4, 64, 2048, 4, 256
@@ -47,7 +47,7 @@ class Run:
     def prepared(self, model: Any) -> Any:
         if self.args.checkpoint:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        return model.train()
+        return model.to(self.args.device).train()
 
     def compile(self, *modules: nn.Module) -> None:
         for module in () if self.args.checkpoint else modules:
@@ -58,8 +58,8 @@ class Run:
         optimizer = torch.optim.AdamW(parameters)
         for _ in range(self.args.steps):
             for _ in range(micro_batches):
-                tokens = torch.randint(VOCABULARY, (BATCH, LENGTH))
-                with torch.autocast("cpu", torch.bfloat16, autocast):
+                tokens = torch.randint(VOCABULARY, (BATCH, LENGTH)).to(self.args.device)
+                with torch.autocast(self.args.device, torch.bfloat16, autocast):
                     loss = model(input_ids=tokens, labels=tokens).loss
                 loss.backward()
             nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -89,7 +89,8 @@ def trainer(run: Run, vocabulary: int = VOCABULARY) -> None:
             logging_steps=1,
             save_strategy="no",
             disable_tqdm=True,
-            use_cpu=True,
+            use_cpu=run.args.device == "cpu",
+            dataloader_pin_memory=False,
             **({} if run.args.checkpoint else compiled),
         )
         model = run.llama(vocab_size=vocabulary)
@@ -142,7 +143,7 @@ def lora(run: Run) -> None:
     for attention in (layer.self_attn for layer in model.model.layers):
         attention.q_proj = Adapted(attention.q_proj)
         attention.v_proj = Adapted(attention.v_proj)
-    run.compile(model)
+    run.compile(model.to(run.args.device))
     run.loop(model, autocast=True)
 
 
@@ -170,6 +171,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("script", choices=SCRIPTS)
     parser.add_argument("--backend", default="aot_eager")
+    parser.add_argument("--device", choices=["cpu", "sim"], default="cpu")
+    parser.add_argument("--size", type=int, help="of the simulated device")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--checkpoint", action="store_true", help="eager, per block")
     parser.add_argument("--budget", type=float, default=1.0)
@@ -178,6 +181,11 @@ def main() -> None:
     config.activation_memory_budget = run.args.budget
     config.activation_memory_report_dir = run.args.report  # type: ignore[attr-defined]
     config.activation_memory_report_step = bool(run.args.report)  # type: ignore[attr-defined]
+    device = sim if run.args.device == "sim" else meter
+    if run.args.device == "sim":
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "sim"
+        sim.load(fragment=1024)
+        sim.resize(run.args.size)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if distributed := "RANK" in os.environ:
@@ -185,7 +193,7 @@ def main() -> None:
     steps: list[tuple[int, int]] = []
 
     def note(*_: Any) -> None:
-        steps.append((meter.take_peak(), counters["aot_autograd"]["total"]))
+        steps.append((device.take_peak(), counters["aot_autograd"]["total"]))
 
     register_optimizer_step_post_hook(note)
     SCRIPTS[run.args.script](run)

@@ -4,6 +4,7 @@ Each process is forked from one that has imported torch, so it starts at once.
 """
 
 import functools
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -23,13 +24,13 @@ T = TypeVar("T")
 # Slow to import, and imported by the first compile.
 _PRELOADED = [
     *("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.lowering"),
-    *("networkx", "torch._functorch._activation_checkpointing.step_limit", "pytest"),
+    *("networkx", "torch._functorch._activation_checkpointing.step_limit"),
 ]
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
 class Device:
-    """The "cpu" under the meter, "sim", or a real accelerator such as "cuda"."""
+    """The "cpu" under the meter, "sim", or a real "cuda"."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -42,13 +43,18 @@ class Device:
         """The most bytes of tensors that were held since the last call."""
         if self.name in ("cpu", "sim"):
             return (meter if self.name == "cpu" else sim).take_peak()
-        peak = torch.accelerator.max_memory_allocated()
-        torch.accelerator.reset_peak_memory_stats()
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
         return peak
 
     def resize(self, size: int | None) -> None:
         """From now on an allocation past ``size`` bytes fails."""
-        (meter if self.name == "cpu" else sim).resize(size)
+        if self.name in ("cpu", "sim"):
+            (meter if self.name == "cpu" else sim).resize(size)
+            return
+        torch.cuda.empty_cache()
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min((size or total) / total, 1.0))
 
 
 @functools.cache
@@ -68,6 +74,7 @@ def why_unavailable(device: str) -> str | None:
 def _child(pipe: Connection, function: Callable[..., Any], device: Device) -> None:
     del os.environ["LD_PRELOAD"]  # compilers need no meter
     torch.set_num_threads(1)
+    gc.set_threshold(20_000)  # a compile otherwise spends much of its time collecting
     try:
         device.open()
         pipe.send((function(device), None))

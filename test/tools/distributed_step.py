@@ -15,7 +15,13 @@ from torch.distributed.tensor import DTensor
 
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "functorch"))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 from ac_budget_utils import record_graphs  # noqa: E402
+
+from benchmarks.devices import meter  # noqa: E402
+
+
+LIMIT = int(3.8 * 2**20)
 
 
 class Net(torch.nn.Module):
@@ -144,16 +150,22 @@ def check_step_limit():
     def gradients(net, rows):
         optimizer, found = torch.optim.SGD(net.parameters(), 0.01), []
         for _ in range(4):
+            peaks.append(meter.take_peak())
             net(rows).backward()
             found.append([parameter.grad.clone() for parameter in net.parameters()])
             optimizer.step()
             optimizer.zero_grad()
         return found
 
+    peaks = []
     want = gradients(single, batch)  # first, or its activations would count too
-    limit = "1GiB" if dist.get_rank() else "3.8MiB"
+    limit = 2**30 if dist.get_rank() else LIMIT
     with config.patch(step_memory_limit=limit), record_graphs() as graphs:
         got = gradients(compiled, batch.chunk(2)[dist.get_rank()])
+    peaks.append(meter.take_peak())
+    # Rank 1 shows that the step takes more if it may.
+    assert (max(peaks[-4:]) <= LIMIT) == (dist.get_rank() == 0), peaks
+    assert peaks[-1] > 0.8 * LIMIT, peaks
     torch.testing.assert_close(got, want)
     assert len(graphs) > 4 and not any(
         "all_reduce.default" in str(g) for g in graphs[1::2]

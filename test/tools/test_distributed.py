@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.devices import meter
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
 def test_two_ranks_with_ddp_and_fsdp2(tool):
@@ -16,7 +18,7 @@ def test_two_ranks_with_ddp_and_fsdp2(tool):
         *("--master-addr=127.0.0.1", f"--master-port={port}"),
         Path(__file__).with_name("distributed_step.py"),
         *settings,
-        env={"GLOO_SOCKET_IFNAME": "lo"},
+        env={"GLOO_SOCKET_IFNAME": "lo", **meter.environment()},
     )
     assert result.returncode == 0, result.stderr
     passed = [line for line in result.stdout.splitlines() if line.startswith("ok")]

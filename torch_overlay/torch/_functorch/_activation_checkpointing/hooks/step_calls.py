@@ -15,7 +15,13 @@ from ..step.controller import Controller
 from ..step.errors import is_out_of_memory
 from ..step.graphs import Call, Compile, SizeValues
 from ..step.states import State
-from .calls import BoxedFunction, follow_backward, is_being_traced, SavingMode
+from .calls import (
+    BackwardEvent,
+    BoxedFunction,
+    follow_backward,
+    is_being_traced,
+    SavingMode,
+)
 
 
 def _size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeValues]:
@@ -69,11 +75,15 @@ def watching_training(
             if isinstance(error, RuntimeError):
                 _refuse_if_full(controller, error, call.footprint.peak())
             raise
-        node = follow_backward(
-            results,
-            first_node,
-            lambda event, tensors: controller.mark(event, call, tensors),
-        )
+
+        def on_event(event: BackwardEvent, tensors: Sequence[Any]) -> None:
+            if event == "backward":
+                call.is_retained = (
+                    torch._C._autograd._get_current_graph_task_keep_graph()
+                )
+            controller.mark(event, call, tensors)
+
+        node = follow_backward(results, first_node, on_event)
         call.node = None if node is None else weakref.ref(node)
         controller.mark("returned", call, results)
         return results

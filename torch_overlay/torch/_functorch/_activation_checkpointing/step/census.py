@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -92,7 +93,10 @@ def _all_objects() -> list[Any]:
     # collected, so they are found through the references of all that is in sight.
     frame: Any = sys._getframe(1)
     while frame := frame.f_back:
-        objects += [*frame.f_locals.values(), frame.f_globals]
+        objects += [*(variables := frame.f_locals).values(), frame.f_globals]
+        # Before Python 3.13 that is a copy, which would keep the variables alive.
+        if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            variables.clear()
     found = fresh = {id(o): o for o in objects}
     while fresh:
         referents = filter(gc.is_tracked, gc.get_referents(*fresh.values()))

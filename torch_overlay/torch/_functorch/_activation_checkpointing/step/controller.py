@@ -198,7 +198,7 @@ class Controller:
         graph, events = call.compile.graph, self._boundary.events
         if events["compiled"] and not events["backward"]:
             gc.collect()  # a compile leaves cycles that hold the traced frame's tensors
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if call.is_retained:
             self.retains_graphs = graph.holds_twice = True
             if not graph.is_as_planned():
                 self._surprise()
@@ -252,7 +252,7 @@ class Controller:
     # Only the first steps may be refused
 
     def _warn_if_no_step_ends(self) -> None:
-        """A forward after a backward is accumulation, unless there is no optimizer."""
+        """A forward after a backward is accumulation, if there is an optimizer."""
         observer, events = self.observer, self._boundary.events
         if self.plans.history.steps or self._boundary.calls or in_backward():
             return
@@ -263,7 +263,7 @@ class Controller:
             messages.warn_of_no_step()
 
     def _refuse_unless_room(self, size: float, call: Call | None = None) -> None:
-        """``size`` more bytes are about to be allocated, by ``call`` or an optimizer."""
+        """``size`` more bytes are about to be taken, by ``call`` or an optimizer."""
         if call is not None and not call.compile.plan.is_exact:
             size /= _FORECAST_ERROR
         if self.observer.level + size <= self.plans.limit.size:
@@ -281,7 +281,7 @@ class Controller:
         peak = max([peak, *(c.graph.charged(c.plan.footprint).peak() for c in lean)])
         plans, observer = self.plans, self.observer
         if not self._boundary.events["backward"]:
-            # The forward is not over, and the rest of it may add as much again, twice.
+            # The forward is not over, and its rest may add twice as much again.
             peak += 2 * max(observer.level - self._resident, 0)
         error = refusal.estimated(observer, plans.limit, peak, plans.floor, details)
         self._start_again()

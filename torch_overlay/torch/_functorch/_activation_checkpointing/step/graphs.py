@@ -207,6 +207,8 @@ class Call:
     is_recompute: bool = False
     # Whether saved-tensor hooks of the user's pack them.
     is_hooked: bool = False
+    # Whether its backward runs with retain_graph=True.
+    is_retained: bool = False
     # A weak reference to its autograd node, once it has returned with one.
     node: Callable[[], Any] | None = None
 
