@@ -134,6 +134,17 @@ def _sliced(report: Report) -> list[tuple[str, str]]:
     ]
 
 
+def _best_stock(report: Report, limit: int) -> str:
+    fitting = [plan for plan in report["stock"] if plan["peak_bytes"] <= limit]
+    if not fitting:
+        return "none fits"
+    # The planner chooses by time. Reports of the first release have only FLOPs.
+    is_timed = all("slowdown" in plan for plan in fitting)
+    cost, word = ("slowdown", "slower") if is_timed else ("share_redone", "redone")
+    best = min(fitting, key=lambda plan: (plan[cost], -plan["budget"]))
+    return f"{max(best[cost], 0):.0%} {word} at budget {best['budget']:g}"
+
+
 def _limits(report: Report) -> list[str]:
     rows = [
         (
@@ -145,11 +156,7 @@ def _limits(report: Report) -> list[str]:
         )
     ]
     for row in report["limits"]:
-        fitting = [s for s in report["stock"] if s["peak_bytes"] <= row["limit_bytes"]]
-        stock = "none fits"
-        if fitting:
-            best = min(fitting, key=lambda s: (s["share_redone"], -s["budget"]))
-            stock = f"{best['share_redone']:.0%} at budget {best['budget']:g}"
+        stock = _best_stock(report, row["limit_bytes"])
         line = (
             f'torch._functorch.config.activation_memory_peak_limit = "{row["limit"]}"'
         )
