@@ -59,8 +59,10 @@ def _flops_by_kind(call: KernelCall) -> int:
     if not outputs or not operands:
         return 0
     if re.search("attention|attn", name):
-        backward = "backward" in name  # its first operand is the gradient
-        flops = _attention_flops(operands[backward:], "scaled_dot_product" in name)
+        backward, is_flex = "backward" in name, "flex_attention" in name
+        # A backward's first operand is the gradient, except in flex_attention's.
+        inputs = operands[1:] if backward and not is_flex else operands
+        flops = _attention_flops(inputs, is_flex or "scaled_dot_product" in name)
         if flops is not None:
             return flops * 5 // 2 if backward else flops
     if not call.is_builtin():
@@ -91,7 +93,8 @@ def op_flops(node: Node, sizes: Sizes | None = None) -> int:
     if node.op != "call_function":
         return 0
     sizes = sizes or Sizes(node.graph)
-    if bodies := subgraphs(node):
+    # flex_attention's subgraphs only modify its scores. The matmuls are in the op.
+    if (bodies := subgraphs(node)) and "flex_attention" not in str(node.target):
         return sum(op_flops(inner, sizes) for body in bodies for inner in body.nodes)
     if not isinstance(node.target, torch._ops.OperatorBase):
         return 0
