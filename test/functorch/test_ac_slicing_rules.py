@@ -74,6 +74,7 @@ CASES = {
         [Y[0, :, 0], X[0], LABELS[0, :6], None, 0, 2, ONE],
         [0],
     ),
+    "pad": (aten.constant_pad_nd, [X, [9, 1, 0, 0], 2.0], [0, 1]),
     "dropout": (aten.native_dropout, [X, 0.5, True], []),
     "flip": (aten.flip, [X, [0]], []),
 }
@@ -176,6 +177,10 @@ class TestAxisRules(TestCase):
                 self.assertEqual(
                     half(X, Axis(dim), index).reshape(expected.shape), expected
                 )
+
+    def test_a_short_padding_is_a_shift(self):
+        node = traced(aten.constant_pad_nd, [X, [0, 0, 1, 2]])[0]
+        self.assertEqual(rule_for(node, None, Axis(1)).operands, (Axis(1, 1, 1, 1, 2),))
 
     def test_a_shift_trims_the_axis(self):
         node = traced(aten.slice, [X, 1, 1, -2])[0]

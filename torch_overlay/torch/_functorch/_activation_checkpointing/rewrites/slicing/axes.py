@@ -158,6 +158,12 @@ def _loss_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, Any]
             yield [label if reduction == 0 else None, dim, label, *weights, None], dim
 
 
+def _padding(node: Node, dim: int) -> list[Any]:
+    """What a ``constant_pad_nd`` adds before and after ``dim``."""
+    place = 2 * (node.meta["val"].dim() - 1 - dim)
+    return list(argument(node, "pad")[place : place + 2]) or [0, 0]
+
+
 def _dims(
     node: Node, target: torch._ops.OpOverload, shapes: list[list[Size]], out: list[Size]
 ) -> Iterator[tuple[Any, Any]]:
@@ -175,6 +181,8 @@ def _dims(
         yield from _reduced_dims(node, shapes)
     elif op in CLASS_LOSSES | CLASS_LOSS_GRADIENTS:
         yield from _loss_dims(node, shapes)
+    elif op is aten.constant_pad_nd:
+        yield from (([d], d) for d in range(rank) if _padding(node, d) == [0, 0])
     elif op is aten.select_scatter:
         for dim in set(range(rank)) - {argument(node, "dim") % rank}:
             yield [dim, dim - (dim > argument(node, "dim") % rank)], dim
@@ -215,6 +223,10 @@ def _reshaped(axis: Axis, old: list[Size], new: list[Size]) -> Axis | None:
 def shift(node: Node, dim: int) -> tuple[int, int] | None:
     """If ``node`` is a shift or its gradient, the rows dropped at each end of dim."""
     op = packet_of(node)
+    if op is aten.constant_pad_nd:  # like a slice's gradient, it puts rows back
+        pad = _padding(node, dim)
+        rows = sum(abs(n) if type(n) is int else math.inf for n in pad)
+        return (pad[0], pad[1]) if 0 < rows <= _LONGEST_SHIFT else None
     if op not in (aten.slice, aten.slice_backward, aten.slice_scatter):
         return None
     ends = [operands(node)[-1].meta["val"], node.meta["val"]]
@@ -230,9 +242,10 @@ def shift(node: Node, dim: int) -> tuple[int, int] | None:
 def _shift_rule(node: Node, slot: int | None, axis: Axis) -> Rule | None:
     if (axis.outer, axis.inner) != (1, 1) or not (ends := shift(node, axis.dim)):
         return None
-    op = node.target.overloadpacket  # type: ignore[union-attr]
     # For each operand and then the result, 1 if it is the shorter tensor.
-    is_part = {aten.slice: [0, 1], aten.slice_backward: [1, 0]}.get(op, [0, 1, 0])
+    is_part = [0, 1] if packet_of(node) is aten.slice else [1, 0]
+    if packet_of(node) is aten.slice_scatter:
+        is_part = [0, 1, 0]
     known = is_part[-1 if slot is None else slot]
     axes = [
         axis._replace(

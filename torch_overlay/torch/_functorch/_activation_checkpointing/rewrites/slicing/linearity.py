@@ -29,6 +29,7 @@ _OF_ALL = {
     aten.sub: ("self", "other"),
     aten.where: ("self", "other"),
     aten.masked_fill: ("self", "value"),
+    aten.constant_pad_nd: ("self", "value"),
     **dict.fromkeys(
         (aten.scatter, aten.scatter_add, aten.slice_scatter, aten.select_scatter),
         ("self", "src"),

@@ -1,11 +1,13 @@
 """Repeat a loop's ops once for each slice, and join or add up what leaves it."""
 
+import inspect
 import itertools
 import math
 import operator
 from typing import Any
 
 import torch
+from torch._meta_registrations import meta_mm
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._sympy.functions import FloorDiv
@@ -111,8 +113,12 @@ class _Slice:
     def _shift(self, op: Node, rule: Rule, args: Any) -> Node:
         build, dim = self._build, rule.results[0].dim
         front, back = shift(op, dim) or (0, 0)
-        start = front if self.is_first else 0
-        stop = -back if self.is_last and back else 2**63 - 1
+        start, back = front if self.is_first else 0, back if self.is_last else 0
+        if op.target is aten.constant_pad_nd.default:
+            pad, place = list(args[1]), 2 * (op.meta["val"].dim() - 1 - dim)
+            pad[place : place + 2] = start, back
+            return build.call(op, op.target, args[0], pad, argument(op, "value"))
+        stop = -back or 2**63 - 1
         if op.target is aten.slice.Tensor:
             return build.call(op, op.target, args[0], dim, start, stop)
         if op.target is aten.slice_scatter.default:
@@ -142,19 +148,34 @@ def _summed_dims(op: Node) -> list[int]:
     return argument(op, "dim") or list(range(operands(op)[0].meta["val"].dim()))
 
 
+def _cuda_matmul(build: Builder, op: Node, args: Any) -> Node:
+    """A 16-bit matmul with a float32 result. Casting its operands is far slower."""
+    value, is_mm = op.meta["val"], op.target is aten.mm.default
+    # ROCm's CK refuses ``out_dtype``, and so does float16 with allow_fp16_accumulation.
+    # Both can be switched on after compiling, so neither setting is consulted.
+    if (
+        value.dtype == torch.bfloat16
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(value.device) >= (8, 0)
+        and "out_dtype" in inspect.signature(meta_mm).parameters  # it can be traced
+    ):
+        return build.call(op, (aten.mm if is_mm else aten.bmm).dtype, *args, _wide(op))
+    return build.cast(op, build.call(op, op.target, *args), torch.float32)
+
+
 def _add_up(build: Builder, op: Node, total: Node | None, args: Any) -> Node:
     """``total`` plus one slice's part of a sum or a matmul, in float32 at least."""
-    wide, is_mm = _wide(op), op.target is aten.mm.default
+    wide = _wide(op)
     if packet_of(op) in SUMS:
         dims, keep = _summed_dims(op), bool(argument(op, "keepdim"))
         part = build.call(op, aten.sum.dim_IntList, args[0], dims, keep, dtype=wide)
     elif op.meta["val"].device.type == "cuda" and op.meta["val"].dtype != wide:
-        part = build.call(op, (aten.mm if is_mm else aten.bmm).dtype, *args, wide)
+        part = _cuda_matmul(build, op, args)
     else:
         # Rounding each slice's product to 16 bits would add an error for each slice.
         args = [build.cast(op, operand, wide) for operand in args]
         if total is not None:
-            adding = aten.addmm if is_mm else aten.baddbmm
+            adding = aten.addmm if op.target is aten.mm.default else aten.baddbmm
             return build.call(op, adding.default, total, *args)
         part = build.call(op, op.target, *args)
     if total is not None:

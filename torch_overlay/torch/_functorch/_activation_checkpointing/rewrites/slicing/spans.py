@@ -363,7 +363,9 @@ class SpanFinder:
 
     def _axes(self, seed: Node) -> Iterator[tuple[Node, Axis, Size]]:
         """The seed's dimensions, and those of its reshapes, which may split one."""
-        reshapes = (user for user in seed.users if packet_of(user) in RESHAPES)
+        # A padded matmul's result is trimmed before it is reshaped.
+        views = [seed, *(u for u in seed.users if packet_of(u) is torch.ops.aten.slice)]
+        reshapes = (u for view in views for u in view.users if packet_of(u) in RESHAPES)
         lengths = set()
         for node in (*reshapes, seed):
             for dim, length in enumerate(shape_of(node.meta["val"])):
@@ -372,11 +374,19 @@ class SpanFinder:
                     lengths.add((before, length))
                     yield node, Axis(dim), length
 
+    def _seeds(self) -> list[Node]:
+        """The largest first. Those of about one size, padded or not, stay in order."""
+        forward, size, rank = self._build.forward, math.inf, {}
+        seeds = [n for n in self._numel if n in forward and not view_source(n)]
+        for node in sorted(seeds, key=self._numel.__getitem__, reverse=True):
+            if self._numel[node] < _LARGE_SHARES[0] * size:
+                size = self._numel[node]
+            rank[node] = -size
+        return sorted(seeds, key=rank.__getitem__)
+
     def spans(self) -> list[Span]:
         """No two share an op. Those around larger tensors come first."""
-        forward = self._build.forward
-        seeds = [n for n in self._numel if n in forward and not view_source(n)]
-        seeds.sort(key=lambda node: -self._numel[node])
+        seeds = self._seeds()
         found: list[Span] = []
         tried: set[Node] = set()
         for seed in seeds:
