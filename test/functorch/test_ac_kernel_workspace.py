@@ -1,4 +1,5 @@
 # Owner(s): ["module: functorch"]
+import weakref
 from unittest import mock
 
 import torch
@@ -8,6 +9,7 @@ from torch._functorch._activation_checkpointing.kernels import workspace
 from torch._functorch._activation_checkpointing.kernels.calls import KernelCall
 from torch._functorch._activation_checkpointing.kernels.probe import (
     can_probe,
+    probe_memory,
     probe_seconds,
 )
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -52,16 +54,31 @@ class TestKernelWorkspace(TestCase):
             self.assertEqual(self.usage(op, *args), want, atol=16, rtol=0)
         self.assertEqual(want, 5 * x.nbytes)
 
+    def probed(self, op, *args, room):
+        """The workspace, and the calls that were run to find it."""
+        with mock.patch.object(workspace, "probe_memory", wraps=probe_memory) as spy:
+            usage = self.usage(op, *args, room=room)
+        return usage, [call.args[0] for call in spy.call_args_list]
+
     def test_a_call_with_no_room_is_measured_smaller(self):
-        x, sizes, probe = torch.empty(4096, 64), [], workspace.probe_memory
+        x = torch.empty(64, 4096).t()  # which softmax copies
+        # The second has room for the operand and the result, but not for the copy.
+        for room in (x.nbytes, 2.5 * x.nbytes):
+            usage, calls = self.probed(aten._softmax, x, 1, False, room=room)
+            self.assertEqual(usage, x.nbytes, atol=0, rtol=0.02)
+            self.assertLessEqual(max(call.traffic() for call in calls), x.nbytes)
 
-        def spy(call):
-            sizes.append(call.traffic())
-            return probe(call)
+    def test_a_slice_takes_the_room_of_its_strides(self):
+        x = torch.empty(4096, 64)
+        calls = self.probed(aten.sin, x[:, :2], room=x.nbytes / 2)[1]
+        self.assertNotIn(call_of(aten.sin, x[:, :2]), calls)
 
-        with mock.patch.object(workspace, "probe_memory", spy):
-            self.assertEqual(self.usage(hungry, x, room=x.nbytes), 5 * x.nbytes)
-        self.assertLessEqual(max(sizes), x.nbytes)
+    def test_a_custom_op_is_never_resized(self):
+        x = torch.empty(4096, 64)
+        self.assertEqual(self.probed(hungry, x, room=x.nbytes), (x.nbytes, []))
+        with mock.patch.object(workspace, "_CPU_BYTES", 1024):
+            usage, calls = self.probed(hungry, x, room=8 * x.nbytes)
+        self.assertEqual((usage, calls), (5 * x.nbytes, [call_of(hungry, x)]))
 
     def test_the_generator_and_the_users_profiler_are_left_alone(self):
         x = torch.empty(64, 64)
@@ -69,6 +86,14 @@ class TestKernelWorkspace(TestCase):
         workspace._measured.clear()
         self.assertLess(measured_peak(lambda: workspace.kernel_usage(call)), x.nbytes)
         self.assertEqual(torch.get_rng_state(), state)
+
+    def test_describing_a_call_keeps_no_tensor_alive(self):
+        """A dry run counts a tensor until it is freed, and cannot wait for the GC."""
+        x, op = torch.empty(4), torch.ops.ac_workspace.hungry.default
+        KernelCall.of(Sizes(torch.fx.Graph()), op, (x,), {}, x)
+        alive = weakref.ref(x)
+        del x
+        self.assertIsNone(alive())
 
     def test_a_kernel_that_refuses_made_up_operands(self):
         whole = torch.ones(8, dtype=torch.long)

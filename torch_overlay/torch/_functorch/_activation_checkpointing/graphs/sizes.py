@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import sympy
 import torch
@@ -44,6 +47,12 @@ class TensorSpec(NamedTuple):
         """Like ``nbytes``, but a broadcast element counts once."""
         sizes = (size for size, step in zip(self.shape, self.stride) if step)
         return math.prod(sizes) * self.dtype.itemsize
+
+    @property
+    def storage_bytes(self) -> int:
+        """What ``empty`` allocates, with the gaps in a slice of a larger tensor."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride))
+        return (last + 1) * self.dtype.itemsize if self.nbytes else 0
 
     def empty(self) -> torch.Tensor:
         shape, stride, dtype, device = self
@@ -163,6 +172,29 @@ class Sizes:
     def require(self, condition: sympy.Basic) -> None:
         """Guard on a condition that holds for this call."""
         self.shape_env.evaluate_expr(condition)
+
+    @contextlib.contextmanager
+    def deferring_guards(self) -> Iterator[list[Callable[[], object]]]:
+        """Code inside adds no guards. Each of the yielded functions adds one later."""
+        env = self.shape_env
+        guards: list[Callable[[], object]] = []
+        if env is None:
+            yield guards
+            return
+        evaluate = env.evaluate_expr
+
+        def record(*args: Any, **kwargs: Any) -> object:
+            result = evaluate(*args, **kwargs)
+            guards.append(functools.partial(evaluate, *args, **kwargs))
+            return result
+
+        # A fake op that is found in this cache does not evaluate its guards again.
+        env.fake_tensor_cache.clear()
+        try:
+            with env.suppress_guards(), mock.patch.object(env, "evaluate_expr", record):
+                yield guards
+        finally:
+            env.fake_tensor_cache.clear()
 
     def spec(self, tensor: torch.Tensor) -> TensorSpec:
         shape = tuple(map(self.of, tensor.shape))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..graphs.sizes import Sizes, TensorSpec
 
@@ -31,6 +32,10 @@ def _flatten(value: Any) -> list[Any]:
     return found
 
 
+def _is_builtin(target: object) -> bool:
+    return getattr(target, "namespace", None) in ("aten", "prims")
+
+
 class KernelCall(NamedTuple):
     target: Any
     args: tuple[Any, ...]
@@ -41,7 +46,20 @@ class KernelCall(NamedTuple):
     def of(
         cls, sizes: Sizes, target: Any, args: Any, kwargs: Any, results: Any
     ) -> KernelCall:
+        is_custom, shaped = not _is_builtin(target), set[object]()
+        for value in _flatten((args, list(kwargs.values()))) if is_custom else ():
+            value = value.meta.get("val") if isinstance(value, Node) else value
+            shaped.update(free_symbols(value) if torch.is_tensor(value) else ())
+
+        # This closure is a cycle, so it must not hold a tensor that a dry run counts.
         def describe(value: Any) -> Any:
+            # A custom kernel may not check its bounds, so no number is invented for it.
+            if is_custom and isinstance(value, torch.SymFloat):
+                return UNKNOWN
+            if is_custom and isinstance(value, torch.SymInt):
+                is_size = shaped.issuperset(free_symbols(value))
+                if not is_size and sizes.of(value) != value.node.hint:
+                    return UNKNOWN
             if isinstance(value, Node):
                 if isinstance(tensor := value.meta.get("val"), torch.Tensor):
                     return sizes.spec_of_value(tensor)
@@ -85,4 +103,4 @@ class KernelCall(NamedTuple):
         return next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
 
     def is_builtin(self) -> bool:
-        return getattr(self.target, "namespace", None) in ("aten", "prims")
+        return _is_builtin(self.target)

@@ -36,7 +36,7 @@ class Usage(NamedTuple):
     surplus: int = 0
 
 
-def _has_other_ranks() -> bool:
+def has_other_ranks() -> bool:
     dist = torch.distributed
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
@@ -51,7 +51,7 @@ def can_probe(call: KernelCall) -> bool:
         return False
     if any(len(spec.stride) != len(spec.shape) for spec in call.operands()):
         return False  # sparse
-    if not call.is_builtin() and _has_other_ranks():
+    if not call.is_builtin() and has_other_ranks():
         return False  # a custom op may run a collective, which no other rank joins
     backend = getattr(torch, device.type, None)
     return backend is not None and backend.is_available()

@@ -2,7 +2,8 @@
 
 It is measured, since it depends on the device, the library, the dtype and the layout.
 A call that is too large to run is measured at two smaller sizes and extrapolated. A
-rule of thumb is used only for a call that cannot be probed at all.
+custom op is never resized, since its other arguments may depend on the shapes. A rule
+of thumb is used only for a call that cannot be probed at all.
 """
 
 import math
@@ -55,7 +56,7 @@ def _halved(call: KernelCall) -> KernelCall | None:
     """The call with one length halved wherever it occurs: the batch, or the longest."""
     shapes = [spec.shape for spec in call.operands() + call.outputs() if spec.shape]
     length = max((size for shape in shapes for size in shape), default=0)
-    if length <= _SMALL:
+    if length <= _SMALL or not call.is_builtin():
         return None
     if len(shapes[0]) > 2 and shapes[0][0] > _SMALL:
         length = shapes[0][0]
@@ -75,12 +76,16 @@ def _measure(call: KernelCall) -> Usage | None:
     return _measured[key]
 
 
+def _probe_bytes(call: KernelCall) -> int:
+    return sum(spec.storage_bytes for spec in call.operands() + call.outputs())
+
+
 def _is_within(call: KernelCall, room: float, share: float = 1) -> bool:
-    if call.device().type == "cpu":
+    if call.device().type == "cpu" and call.is_builtin():
         if call_flops(call) > _CPU_FLOPS * share:
             return False
-        room = min(room, _CPU_BYTES * share)
-    return call.traffic() <= room
+        room = min(room, _CPU_BYTES)
+    return _probe_bytes(call) <= room * share
 
 
 def _extrapolated(call: KernelCall, room: float) -> Usage | None:
@@ -98,9 +103,13 @@ def _extrapolated(call: KernelCall, room: float) -> Usage | None:
 
 
 def kernel_usage(call: KernelCall, room: float = math.inf) -> Usage:
-    """``room`` is the most bytes that the operands and results of a probe may take."""
+    """``room`` is the most bytes that a probe may take."""
     if not can_probe(call):
         return _by_rule(call)
-    usage = _measure(call) if _is_within(call, room) else None
-    # A probe that failed may have run out of memory, so try smaller sizes then too.
-    return usage or _extrapolated(call, min(room, call.traffic() / 4)) or _by_rule(call)
+    size = _probe_bytes(call)
+    if size <= room / 4 and _is_within(call, room) and (usage := _measure(call)):
+        return usage
+    # The workspace has to fit too, and may be several times the operands.
+    estimate = _extrapolated(call, min(room, size)) or _by_rule(call)
+    fits = _is_within(call, room - estimate.workspace - estimate.surplus)
+    return (fits and _measure(call)) or estimate

@@ -7,6 +7,7 @@ higher than with no budget at all. ``search`` scores plans by their peak instead
 
 import functools
 import logging
+import math
 
 from torch._functorch import config
 from torch.fx import Node
@@ -41,7 +42,8 @@ class PeakPlanner:
     @functools.cached_property
     def space(self) -> PlanSpace:
         """The plans at the sizes that are planned for: at first, the current ones."""
-        return PlanSpace(self.joint, self.range.current)
+        limit = self.joint.settings.peak_limit
+        return PlanSpace(self.joint, self.range.current, limit or math.inf)
 
     def _for_share(self, share: float) -> Plan:
         space = self.space
@@ -64,6 +66,18 @@ class PeakPlanner:
         )
         return fitting or space.lowest()
 
+    def _fit_or_remeasure(self, limit: int) -> Plan:
+        """Kernels that pass the limit were only estimated. A refusal measures them, so
+        that the lowest peak it names does not depend on the limit that it refuses.
+        """
+        space = self.space
+        if space.best_under(limit) or space.frontier()[0].peak <= 2 * limit:
+            plan = self._fit(space, limit)
+            if space.measure(plan).peak <= limit:
+                return plan
+        self.space = PlanSpace(self.joint, self.range.current)
+        return self._fit(self.space, limit)
+
     def _widen(self, limit: int, floor: int) -> None:
         """Plan for larger sizes if they fit too, so that the graph seldom recompiles.
 
@@ -76,7 +90,7 @@ class PeakPlanner:
             sizes = self.range.grown(share)
             if sizes is None or sizes.values == self.space.sizes.values:
                 return
-            space = PlanSpace(self.joint, sizes)
+            space = PlanSpace(self.joint, sizes, limit)
             floor = space.measure(self._fit(space, limit)).peak
             if floor <= limit:
                 self.space = space
@@ -106,7 +120,7 @@ class PeakPlanner:
         sizes = self.space.sizes.with_little_data()
         if sizes is None:
             return False
-        return PlanSpace(self.joint, sizes).frontier()[0].peak <= limit
+        return PlanSpace(self.joint, sizes, limit).frontier()[0].peak <= limit
 
     def _for_limit(self, limit: int) -> Decision:
         decision, plan = None, None
@@ -117,7 +131,7 @@ class PeakPlanner:
         if decision is None or plan is None or self.space.measure(plan).peak > limit:
             if self.range.is_dynamic and self.space.default.peak * 2 > limit:
                 self._widen(limit, self.space.frontier()[0].peak)
-            plan = self._fit(self.space, limit)
+            plan = self._fit_or_remeasure(limit)
             decision = self.space.decide(plan)
         peak = decision.peak = self.space.measure(plan).peak
         log.info("Planned a peak of %d bytes for a limit of %d", peak, limit)
