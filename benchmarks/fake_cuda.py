@@ -35,11 +35,13 @@ _stubs = _load_stubs()
 
 import torch  # noqa: E402
 from torch._functorch import config, partitioners  # noqa: E402
+from torch._inductor.fx_passes import pad_mm  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 
 
 _stubs.install_device_guard()
 torch.autograd.set_multithreading_enabled(False)
+CAPABILITY = (9, 0)  # an H100's
 _MODE = FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -69,6 +71,8 @@ def partition(
     step: Callable[[], Any], backend: str = "aot_eager", **settings: Any
 ) -> list[Any]:
     """The forward and the backward module of ``step``."""
+    # Trial lowerings must import the real ``raise_getitems``, and not ``collect``.
+    importlib.import_module("torch._functorch._activation_checkpointing.planner")
     last_pass, modules = partitioners.raise_getitems, []
 
     def collect(module: Any) -> Any:
@@ -77,13 +81,17 @@ def partition(
             raise _Stop
         return modules[-1]
 
+    has_triton = next(name for name in vars(pad_mm) if name.startswith("has_triton"))
     torch._dynamo.reset()
     with (
         config.patch(enable_autograd_cache=False, **settings),
-        # Both of these run real kernels.
-        torch._inductor.config.patch(
-            shape_padding=False, joint_graph_constant_folding=False
-        ),
+        # This runs real kernels.
+        torch._inductor.config.patch(joint_graph_constant_folding=False),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda *_: CAPABILITY),
+        # As if padding each matmul had been timed, and had won.
+        mock.patch.object(pad_mm, has_triton, lambda *_: True),
+        mock.patch.object(pad_mm, "get_cached_should_pad", lambda key: True),
+        mock.patch.object(pad_mm, "is_mm_compute_bound", lambda *_: True),
         mock.patch.object(partitioners, "raise_getitems", collect),
         contextlib.suppress(_Stop),
     ):

@@ -1,11 +1,14 @@
 """The cases of test_cuda_graphs.py, which need a process of their own."""
 
+import contextlib
 import json
 import sys
 import tempfile
 import traceback
 from pathlib import Path
+from unittest import mock
 
+from benchmarks import fake_cuda as fake
 from benchmarks.fake_cuda import attention, fake_cuda, partition
 
 
@@ -18,6 +21,8 @@ from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
 from torch._functorch._activation_checkpointing.kernels.calls import KernelCall
 from torch._functorch._activation_checkpointing.kernels.costs import op_flops
 from torch._functorch._activation_checkpointing.kernels.workspace import kernel_usage
+from torch._inductor.fx_passes import pad_mm
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
@@ -25,11 +30,9 @@ LOWEST = {"activation_memory_budget_solver": "peak", "activation_memory_budget":
 CASES = []
 
 
-def tensors(*shapes):
+def tensors(*shapes, dtype=torch.bfloat16):
     with fake_cuda():
-        return [
-            torch.empty(s, dtype=torch.bfloat16, requires_grad=True) for s in shapes
-        ]
+        return [torch.empty(s, dtype=dtype, requires_grad=True) for s in shapes]
 
 
 def nodes(module, name):
@@ -159,7 +162,67 @@ def a_sliced_head_in_bfloat16():
         assert nodes(forward, "mm.dtype") and not nodes(backward, "mm")
 
 
+@CASES.append
+def a_sliced_head_without_out_dtype():
+    with fake_cuda():
+        labels = torch.zeros(512, dtype=torch.long)
+    old_card = mock.patch.object(fake, "CAPABILITY", (7, 5))
+    for dtype, setting in (
+        (torch.float16, contextlib.nullcontext()),
+        (torch.bfloat16, mock.patch.object(torch.version, "hip", "7.0")),
+        (torch.bfloat16, old_card),
+    ):
+        x, w = tensors((512, 64), (64, 512), dtype=dtype)
+        with setting:
+            *modules, report = reported(
+                lambda x=x, w=w: F.cross_entropy((x @ w).float(), labels), **LOWEST
+            )
+        matmuls = [node for module in modules for node in nodes(module, "mm")]
+        assert report["sliced"] and {n.meta["val"].dtype for n in matmuls} == {dtype}
+
+
+@CASES.append
+def a_padded_vocabulary():
+    def head(length, limit):
+        x, w = tensors((4, length, 768), (50257, 768))
+        with fake_cuda():
+            labels = torch.zeros(4 * length, dtype=torch.long)
+
+        def step():
+            return F.cross_entropy(F.linear(x, w).float().flatten(0, 1), labels)
+
+        with mock.patch.object(pad_mm, "should_pad_bench_key") as timed:
+            forward, _, report = reported(
+                step, "inductor", activation_memory_peak_limit=limit
+            )
+        assert not timed.called and report["sliced"] and not report["error"]
+        return {
+            size % 8
+            for n in nodes(forward, "mm")
+            for size in n.meta["val"].shape
+            if size > 50000
+        }
+
+    assert head(1024, "500MiB") == {0}
+    # Padding the tokens would stop the slicing.
+    assert head(1023, "400MiB") == {1}
+
+
+@CASES.append
+def flex_attention_is_attention():
+    q, k = tensors((1, 8, 1024, 64), (1, 2, 512, 64))
+    forward, backward = partition(
+        lambda: flex_attention(q.sin(), k, k, enable_gqa=True).sum(),
+        activation_memory_peak_limit="1GiB",
+    )
+    flops = 4 * 8 * 1024 * 512 * 64
+    assert op_flops(*nodes(forward, "flex_attention")) == flops
+    assert op_flops(*nodes(backward, "flex_attention")) == flops * 5 // 2
+
+
 for case in CASES:
+    if sys.argv[1:] and case.__name__ not in sys.argv:
+        continue
     try:
         case()
         print("ok", case.__name__)

@@ -10,6 +10,7 @@ import ast
 import contextlib
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,9 @@ def _reinterpret(tensor: Any, shape: Any, stride: Any, offset: int = 0) -> torch
 
 def _stand_in(name: str) -> Any:
     """A replacement for a helper of the wrapper's that bypasses the dispatcher."""
-    if name.startswith("empty_strided_") and "p2p" not in name:
+    if name == "empty_strided_p2p":  # symmetric memory, which the ranks share
+        return lambda *args, **_: _allocate(args[3], *args[:3])
+    if name.startswith("empty_strided_"):
         return functools.partial(_allocate, name.split("_")[2])
     if name == "reinterpret_tensor":
         return _reinterpret
@@ -72,7 +75,8 @@ def _load(wrapper: Wrapper) -> Any:
 class DryRun(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, sizes: Sizes, room: float) -> None:
+    def __init__(self, sizes: Sizes, room: Callable[[object], float]) -> None:
+        """``room`` gives the most bytes that probing an op may take."""
         super().__init__()
         self._sizes, self._room = sizes, room
         self._bytes: dict[int, int] = {}  # by storage
@@ -102,7 +106,7 @@ class DryRun(TorchDispatchMode):
         if func is not torch.ops.aten.empty_strided.default:
             call = KernelCall.of(self._sizes, func, args, kwargs or {}, results)
             if call.device().type == self._sizes.device:
-                workspace, surplus = kernel_usage(call, self._room)
+                workspace, surplus = kernel_usage(call, self._room(func))
         for tensor in filter(torch.is_tensor, pytree.tree_leaves(results)):
             storage = tensor.untyped_storage()
             if (key := storage._cdata) not in self._bytes:

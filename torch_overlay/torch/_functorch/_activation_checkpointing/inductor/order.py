@@ -11,10 +11,13 @@ import torch
 from torch._inductor.virtualized import V
 
 from ..constraints.random_ops import is_random
+from .benchmarks import has_limit, without_autotuning
 
 
 # Keys of a module's ``meta``: whether matmuls, and random ops, keep their order.
 _KEEPS_ORDER, _KEEPS_DRAWS = "keeps_planned_order", "keeps_random_order"
+# And whether it was cut under a limit. The backward's thread may not see the config.
+_HAS_LIMIT = "has_memory_limit"
 
 
 def _extern_places(scheduler: Any) -> list[int]:
@@ -92,14 +95,17 @@ def mark_passes(
     runs. ``is_planned`` says whether the peak planner chose what they save.
     """
     forward.meta[_KEEPS_ORDER] = backward.meta[_KEEPS_ORDER] = is_planned
+    backward.meta[_HAS_LIMIT] = has_limit()
     forward.meta[_KEEPS_DRAWS] = sum(map(is_random, forward.graph.nodes)) > 1
 
 
 @contextlib.contextmanager
 def planned_order(module: torch.fx.GraphModule) -> Iterator[None]:
-    """Inductor compiles ``module`` inside this. It does nothing to an unmarked one."""
+    """Inductor compiles ``module`` in this. With no mark or limit it does nothing."""
     keeps_order, keeps_draws = map(module.meta.get, (_KEEPS_ORDER, _KEEPS_DRAWS))
     with contextlib.ExitStack() as stack:
+        if module.meta.get(_HAS_LIMIT) or has_limit():
+            stack.enter_context(without_autotuning())
         if keeps_order:
             _keep_matmuls_in_place(module.graph)
             module.recompile()

@@ -5,6 +5,7 @@ every release. So nothing is imitated: both passes are lowered, as far as their 
 wrappers. No kernel is compiled. ``dry_run`` then follows the wrappers' allocations.
 """
 
+import contextlib
 from typing import Any
 
 import torch
@@ -21,8 +22,11 @@ from ..graphs.nodes import is_tensor
 from ..graphs.partitioner import is_tangent
 from ..graphs.planning_graph import PlanningGraph
 from ..graphs.sizes import Sizes
+from ..kernels.calls import KernelCall, UNKNOWN
+from ..kernels.probe import has_other_ranks
 from ..memory_model.graph import MemoryGraph
 from ..memory_model.plan import Footprint
+from .benchmarks import without_collectives
 from .dry_run import DryRun, Wrapper
 from .order import mark_passes, planned_order
 
@@ -61,12 +65,17 @@ def _lower(
 
     ``donated`` lists the inputs that a backward may overwrite; it is None in a forward.
     """
-    from torch._inductor import compile_fx
+    from torch._inductor import compile_fx, lowering
     from torch._inductor.debug import DebugContext
     from torch._inductor.graph import GraphLowering
 
+    lowerings = {**lowering.lowerings, **getattr(lowering, "user_lowerings", {})}
     for node in module.graph.nodes:
         node.meta = dict(node.meta)  # the two passes share their saved nodes' meta
+        # register_custom_op_autotuning, whose lowering wraps the op, has no off switch.
+        wrapped = getattr(lowerings.get(node.target), "__wrapped__", None)
+        if wrapped is node.target and has_other_ranks():
+            raise NotImplementedError(f"autotuning {wrapped} may run collectives")
     module.graph.output_node().meta["user_visible_output_idxs"] = [
         i for i, node in enumerate(_outputs(module)[:visible]) if node is not None
     ]
@@ -105,6 +114,12 @@ class InductorSchedule:
     """One plan, lowered once. Its footprint can then be computed for any sizes."""
 
     def __init__(self, joint: PlanningGraph, plan: list[Node]) -> None:
+        self._custom_ops = [
+            node
+            for node in joint.graph.nodes
+            if isinstance(node.target, torch._ops.OpOverload)
+            and node.target.namespace not in ("aten", "prims")
+        ]
         joint = joint.copy()
         plan = joint.named(plan)
         saved = repair_plan(
@@ -133,7 +148,8 @@ class InductorSchedule:
                 _values(tensors),
             )
         options = {"triton.autotune_at_compile_time": False, "trace.enabled": False}
-        with preserve_rng_state(), torch._inductor.config.patch(options):
+        alone = without_collectives() if has_other_ranks() else contextlib.nullcontext()
+        with preserve_rng_state(), torch._inductor.config.patch(options), alone:
             with planned_order(forward):
                 self._forward, laid_out = _lower(
                     forward, self._arguments[0], results, None
@@ -149,7 +165,10 @@ class InductorSchedule:
 
     def footprint(self, graph: MemoryGraph, sizes: Sizes, room: float) -> Footprint:
         """``room`` is the most bytes that measuring a kernel may take."""
-        with DryRun(sizes, room) as run:
+        # The wrapper passes plain numbers, so only the graph shows which are invented.
+        calls = (KernelCall.of_node(sizes, node) for node in self._custom_ops)
+        unprobed = {call.target for call in calls if UNKNOWN in call.arguments()}
+        with DryRun(sizes, lambda op: 0 if op in unprobed else room) as run:
             inputs = list(map(run.make_up, self._arguments[0]))
             run.ignore_what_is_held()
             outputs = run.call(self._forward, list(inputs))
