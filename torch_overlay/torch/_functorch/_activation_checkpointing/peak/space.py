@@ -1,6 +1,7 @@
 """All the plans for one graph at one set of sizes, and the real memory of each."""
 
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ from ..inductor.schedule import InductorSchedule
 from ..memory_model.graph import Buffers, Phase
 from ..memory_model.plan import Footprint, Plan
 from ..memory_model.simulator import Estimate
-from ..rewrites import REWRITES
+from ..rewrites import enabled_rewrites
 from ..rewrites.base import Variant
 from ..search.frontier import PeakSearch
 from ..warn import warn_once
@@ -58,6 +59,9 @@ class PlanSpace:
     ) -> None:
         """``room`` is the most bytes that measuring a kernel may take."""
         self.joint, self.sizes = joint, sizes
+        self._enabled_rewrites = enabled_rewrites()
+        # The shape guards that each variant needs. Only ``decide`` adds any.
+        self._guards: dict[int, list[Callable[[], object]]] = {0: []}
         self.model = GraphModel(joint, sizes, room, caller_keeps_results)
         # The model of each variant that has been built.
         self.models = {0: self.model}
@@ -109,6 +113,9 @@ class PlanSpace:
         return self.models[plan.variant].saved_values(plan.saved)
 
     def decide(self, plan: Plan) -> Decision:
+        """Call this only on the plan that will run: it adds the plan's guards."""
+        for add_guard in self._guards[plan.variant]:
+            add_guard()
         joint, nodes = self.models[plan.variant].joint, self._nodes(plan)
         if nodes is self.joint.default_plan():
             return Decision(joint, nodes, reason="the default plan fits the limit")
@@ -121,7 +128,9 @@ class PlanSpace:
     def _rewrites(self) -> list[Variant]:
         if exchanges_plans(self.joint):  # the ranks compare their nodes by name
             return []
-        return [v for rewrite in REWRITES for v in rewrite(self.joint, self.sizes)]
+        with self.sizes.deferring_guards() as self._guards_of_all:
+            found = (find(self.joint, self.sizes) for find in self._enabled_rewrites)
+            return list(itertools.chain(*found))
 
     def variants(
         self, last_only: bool = False, to_beat: Callable[[], float] = lambda: math.inf
@@ -138,7 +147,9 @@ class PlanSpace:
                 if self.model.time_with(variant.repeated_ops()) >= to_beat():
                     return
                 if index not in self.models:
-                    joint = variant.build()
+                    with self.sizes.deferring_guards() as guards:
+                        joint = variant.build()
+                    self._guards[index] = self._guards_of_all + guards
                     self.models[index] = GraphModel(joint, self.sizes, room, keeps)
                 yield index
         except Exception as error:
@@ -222,7 +233,8 @@ class PlanSpace:
         key, model = (plan.variant, plan.saved), self.models[plan.variant]
         if not plan.is_exact and key not in self._measured:
             try:
-                schedule = InductorSchedule(model.joint, self._nodes(plan))
+                with self.sizes.deferring_guards():  # the real lowering adds its own
+                    schedule = InductorSchedule(model.joint, self._nodes(plan))
                 footprint = schedule.footprint(model.graph, self.sizes, model.room)
             except Exception as error:
                 log.debug("Inductor's schedule cannot be followed", exc_info=True)

@@ -6,7 +6,6 @@ import itertools
 import math
 from graphlib import TopologicalSorter
 
-from torch._functorch import config
 from torch.fx import Graph, Node
 
 from ...graphs.names import module_name, op_name
@@ -109,8 +108,6 @@ def _slice_count(span: Span, sizes: Sizes, slice_bytes: float) -> int:
 
 
 def sliced_variants(joint: PlanningGraph, sizes: Sizes) -> list[SlicedVariant]:
-    if not config.activation_memory_slicing:
-        return []
     source = joint.copy()
     build = Builder(source)
     normalize(build)
