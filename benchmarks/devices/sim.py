@@ -88,6 +88,7 @@ def load(fragment: int = 0) -> None:
 
 def resize(cap: int | None) -> None:
     """Set the size of the device."""
+    torch.accelerator.empty_cache()  # or cached blocks would be handed out beyond it
     _library().sim_resize(ctypes.c_int64(cap or 2**40))
 
 

@@ -83,7 +83,7 @@ def refusal_of(train):
 def test_a_limit_that_cannot_be_met_names_one_that_can(device):
     messages = set_limit(MIB // 2)
     error = refusal_of(lambda: Training(device).steps(3))
-    assert any("cannot be met" in message for message in messages)
+    assert "over the step_memory_limit" in complaints(messages)[0]
     for part in [
         "parameters",
         "gradients",

@@ -70,6 +70,31 @@ def test_a_second_forward_beside_large_gradients(device):
 
 
 @needs_offloading
+def test_an_error_in_that_backward_leaves_the_optimizers_state_whole(device):
+    set_limit(32 * MIB)
+    model = mlps(device, 2, 128)
+    run, optimizer = (
+        compiled(lambda x: mean_square(model(x))),
+        torch.optim.Adam(model.parameters()),
+    )
+    for _ in range(4):
+        update(run(batch(device, 512, 128)), optimizer)
+    state = optimizer.state[model[0][0].weight]["exp_avg"]
+    want, sizes = state.tolist(), []
+
+    def fail(_):
+        sizes.append(state.untyped_storage().nbytes())
+        raise KeyError
+
+    first = run(batch(device, 512, 128))
+    first.grad_fn.register_prehook(fail)
+    first.ballast = torch.empty(32 * MIB, dtype=torch.uint8, device=device.name)
+    with pytest.raises(KeyError):
+        (first + run(batch(device, 512, 128))).backward()
+    assert sizes == [0] and state.untyped_storage().nbytes() and state.tolist() == want
+
+
+@needs_offloading
 @pytest.mark.parametrize("frozen", [slice(0, 4), slice(3, 7)])
 def test_layers_that_thaw_late(device, frozen):
     messages, model = fill_the_device(device, 1536 * KIB), mlps(device, 7, 32)

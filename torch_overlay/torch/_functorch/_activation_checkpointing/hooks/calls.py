@@ -58,7 +58,7 @@ def follow_backward(
     """Report what becomes of a compiled call's backward, and return its node, if any.
 
     ``first_node`` is autograd's sequence number from before the call. ``on_event`` gets
-    the tangents with "backward", and no tensors with the other events.
+    the tangents as the backward starts, and its results as it ends.
     """
     # A result may be a view or a wrapper of what the compiled function returned.
     stack = [getattr(result, "grad_fn", None) for result in results]
@@ -70,9 +70,9 @@ def follow_backward(
             stack += [following for following, _ in node.next_functions]
             continue
 
-        def after(*_: Any) -> None:
+        def after(gradients: Any, _: Any) -> None:
             retained = torch._C._autograd._get_current_graph_task_keep_graph()
-            on_event("retained" if retained else "done", ())
+            on_event("retained" if retained else "done", gradients)
 
         node.register_prehook(lambda tangents: on_event("backward", tangents))
         node.register_prehook(_expose_double_backward)

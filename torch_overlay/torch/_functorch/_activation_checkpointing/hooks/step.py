@@ -62,6 +62,11 @@ def _allows_recompile(cache_size: object, compile_id: object) -> bool:
     return allows_recompile(graphs, cache_size, compile_id)
 
 
+def _backward_failed(error: RuntimeError) -> None:
+    if _controller is not None and not is_being_traced():
+        _controller.refuse_if_full(error)
+
+
 def _before_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if _controller is not None:
         _controller.before_optimizer(optimizer)
@@ -108,6 +113,7 @@ def _watch_the_process() -> None:
     watch_optimizers()
     torch._dynamo.eval_frame.before_guards_hooks.append(_before_guards)
     torch._dynamo.cache_size.recompile_hooks.append(_allows_recompile)
+    torch.autograd.graph._backward_error_hooks.append(_backward_failed)
     atexit.register(_at_exit)
 
 

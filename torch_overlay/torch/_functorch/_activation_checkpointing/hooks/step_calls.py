@@ -12,9 +12,7 @@ from torch._guards import CompileContext
 
 from ..graphs.autograd_nodes import in_backward
 from ..step.controller import Controller
-from ..step.errors import is_out_of_memory
 from ..step.graphs import Call, Compile, SizeValues
-from ..step.states import State
 from .calls import (
     BackwardEvent,
     BoxedFunction,
@@ -37,16 +35,6 @@ def _size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeV
         symbol: args[index] if dim is None else args[index].size(dim)
         for symbol, (index, dim) in places.items()
     }
-
-
-def _refuse_if_full(controller: Controller, error: RuntimeError, peak: int) -> None:
-    """In the first steps, a full device becomes a refusal, which names a limit."""
-    if (
-        is_out_of_memory(error)
-        and controller.state is State.LEAN
-        and controller.has_limit
-    ):
-        raise controller.out_of_room(peak) from error
 
 
 def watching_training(
@@ -73,7 +61,7 @@ def watching_training(
         except BaseException as error:  # a checkpoint, too, stops a call by raising
             controller.mark("returned", call)
             if isinstance(error, RuntimeError):
-                _refuse_if_full(controller, error, call.footprint.peak())
+                controller.refuse_if_full(error, call.footprint.peak(), compile.floor)
             raise
 
         def on_event(event: BackwardEvent, tensors: Sequence[Any]) -> None:
@@ -113,7 +101,7 @@ def watching_inference(
         try:
             results = compiled(args)
         except RuntimeError as error:
-            _refuse_if_full(controller, error, estimate)
+            controller.refuse_if_full(error, estimate)
             raise
         controller.after_inference(estimate)
         return results

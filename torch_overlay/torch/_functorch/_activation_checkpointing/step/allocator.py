@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,10 +92,12 @@ def expand_segments(device: torch.device) -> bool:
     return True
 
 
-def has_room(device: torch.device, size: int) -> bool:
-    with torch.utils._python_dispatch._disable_current_modes():
-        try:
-            torch.empty(max(size, 0), dtype=torch.uint8, device=device)
-        except RuntimeError:
-            return False
-    return True
+def has_room(device: torch.device, level: int, size: int) -> bool:
+    """Whether ``size`` more bytes can be allocated, whatever the limit is."""
+    if device.type != "cpu":
+        memory = memory_of(device, level)
+        return memory is None or level + size <= memory.capacity
+    # Only trying shows a CPU's cap. Another thread tries, where no meter counts it.
+    with ThreadPoolExecutor(1) as thread:
+        trial = thread.submit(lambda: torch.UntypedStorage(max(size, 0)).nbytes())
+        return trial.exception() is None

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable
 import torch
 
 from ..graphs.autograd_nodes import in_backward
-from ..warn import warn_once
 from . import messages, refusal
 from .allocator import has_room
 from .boundary import StepBoundary
-from .errors import StepLimitError
+from .errors import is_out_of_memory, StepLimitError
 from .graphs import Call, Compile
 from .history import History
 from .observer import Observer
@@ -29,8 +28,6 @@ log = logging.getLogger(__name__)
 
 # If this share of the limit is freed for good, the step gets a new plan.
 _WORTH_A_PLAN = 0.05
-# A forecast of Inductor's memory may be this many times too high.
-_FORECAST_ERROR = 1.2
 # After this many backwards, a step is taken for one that never ends.
 _MOST_BACKWARDS = 2**14
 
@@ -92,8 +89,12 @@ class Controller:
             forecast and self.state.runs_the_plan and forecast.expects(waiting, graph)
         ):
             return False
-        if not is_read:
-            return self._resident <= self.plans.resident + forecast.slack
+        if not is_read:  # go by what is known to be held
+            gradients = self.observer.gradient_bytes() if in_backward() else 0
+            is_grown = self._resident > self.plans.resident + forecast.slack
+            return not is_grown and forecast.expects(
+                waiting, graph, self._resident + gradients
+            )
         if not forecast.expects(waiting, graph, self.observer.level):
             self.observer.recount()
         return forecast.expects(waiting, graph, self.observer.level)
@@ -113,6 +114,10 @@ class Controller:
         """Whether the plan is for calls that take as much as this one."""
         compile, graph = call.compile, call.compile.graph
         if compile.is_for_larger_calls or not graph.is_as_planned():
+            return False
+        # Calls under a checkpoint hold nothing, so no moment shows one too many.
+        most = self.plans.forecast.most_waiting if self.plans.forecast else 0
+        if call.is_checkpointed and len(self._boundary.calls) >= most:
             return False
         if compile.has_share or not graph.growth:
             return True
@@ -145,17 +150,18 @@ class Controller:
         graph = call.compile.graph
         graph.can_mix &= not call.is_checkpointed
         graph.holds_twice |= call.is_hooked
-        if not call.is_recompute:
+        if call.is_recompute:
+            self.room.before_recompute(args)
+        else:
             self._end_step_if_due()
-            is_planned = self._is_expected(graph.name, self._read()) and self._admits(
-                call
-            )
+            is_read = self._read()
+            self.room.keep_allowance(args)
+            is_planned = self._is_expected(graph.name, is_read) and self._admits(call)
             if not is_planned:
                 self._surprise()
-            self.room.before_forward(peak := call.footprint.peak(), args, is_planned)
+            self.room.before_forward(call.footprint.peak(), args, is_planned)
             if self.state is State.LEAN and self.has_limit:
                 self._warn_if_no_step_ends()
-                self._refuse_unless_room(peak, call)
         self.mark("forward", call)
 
     def before_inference(self, name: str, peak: int, args: Iterable[object]) -> None:
@@ -168,7 +174,9 @@ class Controller:
         if forecast is not None and not forecast.expects_inference(waiting, name):
             self._surprise()
         if self._boundary.calls:
+            self.room.keep_allowance(args)
             self.room.before_forward(peak, args, self.state.runs_the_plan)
+            self.observer.mark("other", None)
 
     def after_inference(self, peak: int) -> None:
         # Anything above this would be a library's one-time trial of its algorithms.
@@ -185,16 +193,21 @@ class Controller:
         if event in ("backward", "done", "retained"):
             self.observer.gradients_changed()
         if event == "backward" and self.has_limit:
-            self._before_backward(call)
+            self._before_backward(call, tensors)
         elif event in ("done", "retained"):
-            self.room.after_backward()
+            self.room.after_backward(tensors, self.state.runs_the_plan)
         self._boundary.note(event, call)
         self.observer.mark(event, call, tensors)
+        if event == "returned" and self.state is State.SURPRISED:
+            self.observer.read()  # a CPU cannot be read once the backward has started
         # After a graph break, guards run with no call of ``before_guards``.
-        if event in ("returned", "done") and self.plans.forecast is not None:
-            self._choose_compiles(self._is_expected(None, False), call.is_hooked)
+        if event in ("returned", "done") and (forecast := self.plans.forecast):
+            is_expected = self.state.runs_the_plan and forecast.expects(
+                self._boundary.waiting()
+            )
+            self._choose_compiles(is_expected, call.is_hooked)
 
-    def _before_backward(self, call: Call) -> None:
+    def _before_backward(self, call: Call, tangents: Iterable[object]) -> None:
         graph, events = call.compile.graph, self._boundary.events
         if events["compiled"] and not events["backward"]:
             gc.collect()  # a compile leaves cycles that hold the traced frame's tensors
@@ -202,18 +215,17 @@ class Controller:
             self.retains_graphs = graph.holds_twice = True
             if not graph.is_as_planned():
                 self._surprise()
-        self.room.before_backward(call, self.state.runs_the_plan, self._resident)
-        if self.state is State.LEAN:
-            _, held, backward = call.compile.plan.footprint
-            if call.sizes == call.compile.sizes:
-                self._refuse_unless_room(backward - held, call)
+        self.room.before_backward(call, tangents, self.state.runs_the_plan)
 
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.observer.optimizers.add(optimizer)
         if self.state is State.LEAN and self.has_limit and self.graphs:
             state, temporaries, is_certain = needs_of(optimizer, self.device, True)
-            if is_certain and self.observer.read():
-                self._refuse_unless_room(state + temporaries)
+            size = (state + temporaries) * (is_certain and self.observer.read())
+            # To run out in the middle of its step would leave the update half done.
+            is_over = size and self.observer.level + size > self.plans.limit.size
+            if is_over and not has_room(self.device, self.observer.level, size):
+                raise self._out_of_room()
 
     def end_step(self, optimizer: object) -> None:
         for call in self._boundary.optimizer_stepped(optimizer):
@@ -262,21 +274,19 @@ class Controller:
         elif events["done"] and not observer.optimizers:
             messages.warn_of_no_step()
 
-    def _refuse_unless_room(self, size: float, call: Call | None = None) -> None:
-        """``size`` more bytes are about to be taken, by ``call`` or an optimizer."""
-        if call is not None and not call.compile.plan.is_exact:
-            size /= _FORECAST_ERROR
-        if self.observer.level + size <= self.plans.limit.size:
-            return
-        if not has_room(self.device, int(size)):
-            raise self.out_of_room(details=call.compile.floor if call else "")
-        warn_once(
-            "step_memory_limit cannot be met on the first plans. The step goes on for "
-            "now, to measure the lowest limit that would do."
-        )
+    def refuse_if_full(
+        self, error: RuntimeError, peak: int = 0, floor: str = ""
+    ) -> None:
+        """Turn the allocator's ``error`` into a refusal, if there is no plan yet.
 
-    def out_of_room(self, peak: int = 0, details: str = "") -> StepLimitError:
-        """The refusal for a step that the device is too small to measure."""
+        A call with this ``peak`` has raised it, and ``floor`` says what sets that.
+        """
+        is_raw = is_out_of_memory(error) and not isinstance(error, StepLimitError)
+        if is_raw and self.state is State.LEAN and self.has_limit and not in_backward():
+            raise self._out_of_room(peak, floor) from error
+
+    def _out_of_room(self, peak: int = 0, details: str = "") -> StepLimitError:
+        self.observer.read()
         lean = (c for graph in self.graphs.values() for c in graph.live_compiles(False))
         peak = max([peak, *(c.graph.charged(c.plan.footprint).peak() for c in lean)])
         plans, observer = self.plans, self.observer

@@ -109,12 +109,16 @@ class History:
         }
         return Evidence(self.measured, frontiers, self.resident(target))
 
-    def eager_rise(self) -> int:
-        """The most that a step adds beside its compiled calls, gradients included."""
+    def eager_rise(self, is_cautious: bool = False) -> int:
+        """The most that a step adds beside its compiled calls, gradients included.
+
+        Only a cautious answer counts a step with a compile, and what it took just once.
+        """
         return max(
             (
                 sample.outside - step.resident
                 for step in self.measured[-1:]
+                if is_cautious or not step.has_compile
                 for moment, samples in step.samples.items()
                 for sample in samples
                 if moment.graphs()

@@ -47,6 +47,8 @@ class MeasuredStep:
     # The peak of each stretch of the step, with the event that ended the stretch.
     curve: list[tuple[int, str]] = field(default_factory=list)
     has_compile: bool = False
+    # The most calls that awaited their backward, those under a checkpoint included.
+    most_waiting: int = 0
     # The sizes of each graph's largest call.
     sizes: dict[str, dict[Any, int]] = field(default_factory=dict)
     # Each compiled call with no backward: the calls that were waiting, and its graph.

@@ -1,7 +1,5 @@
 """What the step limit tells its user of a run that goes on."""
 
-import math
-
 from ..peak_limit import format_peak_limit
 from ..warn import warn_once
 from .planning import Evidence, StepPlan
@@ -29,7 +27,7 @@ def describe_plan(evidence: Evidence, plan: StepPlan, limit: Limit, floor: int) 
         moved = format_peak_limit(plan.moved())
         text += f", and moving {moved} of eager code's saved tensors off the device"
     if limit.wants_lowest:
-        needed = math.ceil(max(floor, peak) / (1 - limit.reserve))
+        needed = limit.needed_for(max(floor, peak))
         text += f". A limit of '{format_peak_limit(needed)}' would hold this step"
     return f"{text}."
 

@@ -42,7 +42,7 @@ class Offloaded(NamedTuple):
     # What eager code has saved and nothing else refers to.
     eager_on_device: int = 0
     eager_moved: int = 0
-    # What only compiled calls have saved, which their plans count as held.
+    # What was moved though the plans count on its being there.
     compiled_moved: int = 0
 
 
@@ -82,13 +82,12 @@ class _Block:
         self.views: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self.is_movable = False
         self.fetch: _Fetch | None = None  # until it is moved
+        self.copy: Callable[[], torch.UntypedStorage | None] = lambda: None
 
-    def check_users(self, owners: int = 0) -> None:
+    def check_users(self) -> None:
         """Once only saved tensors use it, nothing can read or write it unseen."""
         users = torch._C._storage_Use_Count(self.storage._cdata)
-        self.is_movable = (
-            users == len(self.views) + owners + 1 and self.storage.resizable()
-        )
+        self.is_movable = users == len(self.views) + 1 and self.storage.resizable()
 
 
 class _Saved:
@@ -108,10 +107,12 @@ class _Saved:
             )
         if block.fetch is None:
             return tensor
-        # Each reader gets a copy, so a backward that retains its graph holds no more.
+        # The copy dies with its readers, so a retained graph stays off the device.
         with _disable_current_modes():
-            storage = torch.UntypedStorage(block.size, device=tensor.device)
-            block.fetch(storage)
+            if (storage := block.copy()) is None:
+                storage = torch.UntypedStorage(block.size, device=tensor.device)
+                block.fetch(storage)
+                block.copy = weakref.ref(storage)
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()
             return tensor.new_empty(0).set_(storage, *layout)
 
@@ -163,9 +164,10 @@ class Offloader:
         self._blocks: weakref.WeakValueDictionary[int, _Block]
         self._blocks = weakref.WeakValueDictionary()
         self._file: Callable[[], _File | None] = lambda: None
+        self._aside = 0  # the bytes that ``set_aside`` has moved
 
     def count(self) -> Offloaded:
-        sizes = [0, 0, 0]
+        sizes = [0, 0, self._aside]
         for block in list(self._blocks.values()):
             if block.fetch is not None:
                 sizes[1 if block.is_eager else 2] += block.size
@@ -262,19 +264,25 @@ class Offloader:
             freed = self._move((block for block in blocks if block.is_eager), excess)
             return freed + self._move(blocks, size - freed)
 
-    def set_aside(self, tensors: Iterable[object], size: int) -> Callable[[], object]:
-        """Move ``size`` bytes of ``tensors`` away, until the result is called.
+    def set_aside(
+        self, storages: Iterable[torch.UntypedStorage], size: int
+    ) -> Callable[[], object]:
+        """Move ``size`` bytes of ``storages`` away, until the result is called.
 
         Nothing may touch them meanwhile. They also return if the result is dropped.
+        One that has a block stays, since the backward may be about to read it.
         """
-        blocks = []
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            for tensor in filter(self._is_plain, tensors):
-                blocks.append(block := _Block(tensor.untyped_storage()))  # type: ignore[attr-defined]
-                block.check_users(owners=1)
-            self._move(blocks, size)
+        unsaved = (
+            s for s in storages if s._cdata not in self._blocks and s.resizable()
+        )
+        blocks = sorted(map(_Block, unsaved), key=lambda block: -block.size)
+        for block in blocks:
+            block.is_movable = True
+        with _disable_current_modes():
+            self._aside = self._move(blocks, size)
 
         def bring_back() -> None:
+            self._aside = 0
             with _disable_current_modes():
                 for block in blocks:
                     if block.fetch is not None:

@@ -108,6 +108,8 @@ class Recorder:
                 self._waiting[call] = held
             elif not in_backward:
                 self._checkpointed.append(call)
+            waiting = len(self._waiting) + len(self._checkpointed)
+            step.most_waiting = max(step.most_waiting, waiting)
 
     def _note_line(self, mark: Mark, reading: Reading) -> None:
         line, start = self._line
@@ -131,6 +133,7 @@ class Recorder:
             self._add_sample(Moment(), self._peak, mark.gradients, 0)
         if call and event == "dropped" and not (running and call is running.call):
             self._waiting.pop(call, None)
+            self._checkpointed = [c for c in self._checkpointed if c is not call]
         if running is None:
             if call and event in ("forward", "backward"):
                 self._running, self._latest = _Pass(call, mark, reading.level), call

@@ -68,14 +68,16 @@ def _remedy(parts: Breakdown, line: tuple[int, str] = (0, ""), graphs: int = 1) 
             "of that, at any batch size. Shard them (FSDP2), train fewer parameters "
             "(LoRA), or use an optimizer with less state."
         )
-    if other > activations:
-        where = "Other tensors are the data, what the script keeps, and eager code's"
-        if line[0] > other / 4:
-            where += f": {format_peak_limit(line[0])} at {line[1]}"
-        return f"{where}. Compile that code, checkpoint it, or shrink the batch."
     text = (
         "Activations are the largest part. Shrink the batch, and accumulate gradients."
     )
+    if other > activations:
+        where = f", with {format_peak_limit(line[0])} at {line[1]}"
+        text = (
+            "Other tensors are the data, what the script keeps, and what eager code "
+            f"allocates{where * (line[0] > other / 4)}. Compile that code, checkpoint "
+            "it, or shrink the batch."
+        )
     if graphs > 1:
         text += (
             f" The step runs as {graphs} graphs, and what passes between them is kept "
@@ -107,8 +109,8 @@ def measured(
         details += (
             f"\nIts first steps, or an evaluation, take {format_peak_limit(floor)}."
         )
-    needed = max(floor, lowest.peak()) / (1 - limit.reserve)
-    return StepLimitError(limit.size, math.ceil(needed), details)
+    needed = limit.needed_for(max(floor, lowest.peak()))
+    return StepLimitError(limit.size, needed, details)
 
 
 def estimated(
@@ -136,7 +138,7 @@ def estimated(
         "\nThe device has no room to measure a whole step, so that is an estimate, "
         f"from:\n{parts}\n{_remedy(parts)}{details}"
     )
-    needed = max(_UNMEASURED * sum(parts), floor + state, limit.size) / (
-        1 - limit.reserve
+    needed = limit.needed_for(
+        max(_UNMEASURED * max(sum(parts), limit.target), floor + state)
     )
-    return StepLimitError(limit.size, math.ceil(needed), details)
+    return StepLimitError(limit.size, needed, details)

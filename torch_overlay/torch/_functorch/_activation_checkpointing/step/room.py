@@ -1,9 +1,14 @@
 """Make room for a call that the plan does not cover."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable
 
+import torch
+from torch.utils import _pytree as pytree
+
 from .boundary import StepBoundary
+from .census import storages_of
 from .graphs import Call
 from .offload import CAN_OFFLOAD
 from .plans import Plans
@@ -20,7 +25,10 @@ class Room:
     def __init__(self, plans: Plans, boundary: StepBoundary, may_offload: bool) -> None:
         self._plans, self._observer, self._boundary = plans, plans.observer, boundary
         self._may_offload = may_offload and plans.limit.is_set and CAN_OFFLOAD
-        self._restore_gradients: Callable[[], object] | None = None
+        self._bring_back: Callable[[], Callable[[], object] | None] = lambda: None
+        # For the running backward, the gradients that its compiled calls have returned.
+        # Autograd keeps them out of ``.grad`` until every call has added its part.
+        self._unsummed: dict[int, list[weakref.ref[torch.UntypedStorage]]] = {}
 
     def free(self) -> int:
         """About what a lean call can take, once the waiting calls are offloaded."""
@@ -48,42 +56,92 @@ class Room:
         forecast = self._plans.forecast
         return is_planned and forecast is not None and forecast.fits
 
-    def before_forward(
-        self, peak: int, args: Iterable[object], is_planned: bool
-    ) -> None:
-        """Offload until a call of this ``peak``, and the rest of its step, will fit."""
+    def keep_allowance(self, args: Iterable[object]) -> None:
+        """Offload what eager code has saved before a call, beyond what may stay."""
+        observer, offloader = self._observer, self._observer.offloader
         if not self._may_offload:
             return
-        observer, plans, size = self._observer, self._plans, 0
-        offloader = observer.offloader
-        if plans.current is None:
+        if self._plans.current is None:
             offloader.allowance = min(
                 offloader.allowance, FIRST_EAGER_SHARE * self.free()
             )
-        if not self._is_covered(is_planned):
-            rest = plans.history.eager_rise() + observer.trainable_bytes
-            size = observer.level + peak + rest - plans.limit.target
         # A measured step has to learn how much could be offloaded.
-        if size > 0 or observer.recorder or offloader.allowance < math.inf:
-            nodes = (call.node and call.node() for call in self._boundary.calls)
-            observer.level -= offloader.make_room(args, filter(None, nodes), size)
+        if observer.recorder or offloader.allowance < math.inf:
+            observer.level -= offloader.make_room(args)
 
-    def before_backward(self, call: Call, is_planned: bool, resident: int) -> None:
-        if self._is_covered(is_planned):
+    def _offload(self, size: int, args: Iterable[object] = ()) -> None:
+        nodes = filter(
+            None, (call.node and call.node() for call in self._boundary.calls)
+        )
+        self._observer.level -= self._observer.offloader.make_room(args, nodes, size)
+
+    def _excess(self, peak: int) -> int:
+        """Over the target, with a pass of this ``peak`` and the rest of its step."""
+        observer, plans = self._observer, self._plans
+        rest = plans.history.eager_rise(is_cautious=True) + observer.trainable_bytes
+        return observer.level + peak + rest - plans.limit.target
+
+    def before_forward(
+        self, peak: int, args: Iterable[object], is_planned: bool
+    ) -> None:
+        if (
+            self._may_offload
+            and not self._is_covered(is_planned)
+            and self._excess(peak) > 0
+        ):
+            self._offload(self._excess(peak), args)
+
+    def before_backward(
+        self, call: Call, tangents: Iterable[object], is_planned: bool
+    ) -> None:
+        if self._is_covered(is_planned) or not self._may_offload:
             return
         observer, peak = self._observer, call.footprint.backward
-        if not observer.read():  # the last reading may be from before any gradient
-            observer.level = max(observer.level, resident + observer.gradient_bytes())
-        if self._plans.current is None or not self._may_offload:
-            return
+        if not (is_read := observer.read()):
+            # The last reading is from before this backward's gradients.
+            peak += sum(storage.nbytes() for storage in self._unsummed_gradients())
         self.before_forward(peak, (), is_planned)
-        # A call that ran the plan before a surprise cannot run lean any more. What it
-        # did not count on is the gradients of the calls that came after it.
-        excess = observer.level + peak - self._plans.limit.target
-        if excess > 0 and call.compile.has_share:
-            gradients = observer.gradients()
-            self._restore_gradients = observer.offloader.set_aside(gradients, excess)
+        # A call that ran the plan before a surprise cannot run lean any more. To make
+        # up for what the later calls have left, it borrows the room of tensors that it
+        # does not read.
+        over = observer.level + peak - self._plans.limit.target
+        size = over if is_read else self._excess(peak)
+        if call.compile.has_share and size > 0:
+            bring_back = observer.offloader.set_aside(self._unread(tangents), size)
+            # Only the running backward holds it, so an error there ends the loan too.
+            torch.autograd.Variable._execution_engine.queue_callback(bring_back)
+            self._bring_back = weakref.ref(bring_back)
 
-    def after_backward(self) -> None:
-        if self._restore_gradients is not None:
-            self._restore_gradients()
+    def _unsummed_gradients(self) -> list[torch.UntypedStorage]:
+        refs = self._unsummed.get(torch._C._current_graph_task_id(), ())
+        return [storage for ref in refs if (storage := ref()) is not None]
+
+    def _unread(self, tangents: Iterable[object]) -> list[torch.UntypedStorage]:
+        """Gradients and optimizer state that the next backward does not read."""
+        observer, device = self._observer, self._observer.device.type
+        unread = {storage.data_ptr(): storage for storage in self._unsummed_gradients()}
+        state = [list(optimizer.state.values()) for optimizer in observer.optimizers]
+        tensors = [*observer.gradients(), *pytree.tree_leaves(state)]
+        for address, storage in storages_of(tensors, device).items():
+            # A user beside the tensor and this loop may be a bucket of DDP's.
+            if torch._C._storage_Use_Count(storage._cdata) == 2:
+                unread[address] = storage
+        read = storages_of(tangents, device)
+        return [storage for address, storage in unread.items() if address not in read]
+
+    def before_recompute(self, args: Iterable[object]) -> None:
+        """A checkpoint may rerun a call on the very tensors that were set aside."""
+        tensors = (arg for arg in args if type(arg) is torch.Tensor and arg.numel())
+        if (bring_back := self._bring_back()) and not all(
+            t.data_ptr() for t in tensors
+        ):
+            bring_back()
+
+    def after_backward(self, gradients: Iterable[object], is_planned: bool) -> None:
+        if bring_back := self._bring_back():
+            bring_back()
+        if self._plans.current is not None and not self._is_covered(is_planned):
+            task = torch._C._current_graph_task_id()
+            storages = storages_of(gradients, self._observer.device.type).values()
+            refs = [*self._unsummed.get(task, ()), *map(weakref.ref, storages)]
+            self._unsummed = {task: refs}

@@ -1,6 +1,7 @@
 """The settings of the step limit, and the limit that they come to on a device."""
 
 import logging
+import math
 import numbers
 from fractions import Fraction
 from typing import NamedTuple
@@ -58,6 +59,14 @@ class Limit(NamedTuple):
     # Whether the user asked for the lowest plans, and not for the fastest that fit.
     wants_lowest: bool = False
     is_set: bool = True
+    # Whether fragmentation, and not the reserve, sets the target.
+    fragments: bool = False
+
+    def needed_for(self, peak: float) -> int:
+        """The limit at which a new run could take ``peak``."""
+        return math.ceil(
+            peak / (1 - (2 * _FRAGMENTATION if self.fragments else self.reserve))
+        )
 
 
 class LimitReader:
@@ -112,4 +121,6 @@ class LimitReader:
             )
             if (usable := int(memory.capacity * (1 - lost))) < target:
                 target, reserve = usable, 1 - usable / size
-        return Limit(size, target, reserve, asked == "lowest")
+        return Limit(
+            size, target, reserve, asked == "lowest", True, reserve > self._reserve
+        )

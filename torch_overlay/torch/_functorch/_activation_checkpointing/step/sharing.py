@@ -110,6 +110,9 @@ class Sharing:
             (n for moment, n in self._used.items() if moment.graphs()), default=0
         )
 
+    def level_at(self, moment: Moment) -> int:
+        return self._used.get(moment, 0)
+
     def level_before(self, moment: Moment) -> int:
         """The level at the start of the forward that runs at ``moment``."""
         graph, share = moment.running or "", self.shares[moment.running or ""]
