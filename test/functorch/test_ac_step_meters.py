@@ -1,11 +1,12 @@
 # Owner(s): ["module: functorch"]
 import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.step import allocator
+from torch._functorch._activation_checkpointing.step import allocator, meters
 from torch._functorch._activation_checkpointing.step.census import take_census
 from torch._functorch._activation_checkpointing.step.meters import CpuMeter, meter_for
 from torch._functorch._activation_checkpointing.step.settings import (
@@ -63,6 +64,18 @@ class TestMeters(TestCase):
         meter, base = self.started()
         del older
         self.assertEqual(meter.read()[0].level, base - MIB)
+
+    def test_events_do_not_pile_up_between_readings(self):
+        with mock.patch.object(meters, "_DRAIN_SECONDS", 0.001):
+            meter, base = self.started()
+        kept = block(MIB)
+        block(2 * MIB)
+        for _ in range(10_000):
+            if meter._peak == base + 3 * MIB:
+                break
+            time.sleep(0.001)
+        self.assertEqual(meter._peak, base + 3 * MIB)
+        self.assertEqual(meter.read(), [(base + kept.nbytes, base + 3 * MIB)])
 
     def test_a_recount_finds_what_another_thread_did(self):
         meter, base = self.started()

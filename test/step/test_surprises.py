@@ -188,7 +188,7 @@ def test_one_large_allocation_gets_one_warning(device):
 
 def test_a_workspace_that_is_used_once_is_not_part_of_the_step(device):
     """As cudnn.benchmark takes what is free, once, to try its algorithms."""
-    set_limit(MIB)
+    set_limit(limit := 3 * MIB // 2)
     model = mlps(device)
     run, optimizer = nn.Sequential(*map(compiled, model)), sgd(model)
     for step in range(5):
@@ -196,7 +196,7 @@ def test_a_workspace_that_is_used_once_is_not_part_of_the_step(device):
         y = run(batch(device, 512, 16, requires_grad=True))
         torch.empty(2 * MIB * (step == 0), dtype=torch.uint8, device=device.name)
         update(mean_square(y), optimizer)
-    assert_fills(device.take_peak(), MIB, 0.2)
+    assert_fills(device.take_peak(), limit, 0.2)
 
 
 def test_a_limit_that_the_first_steps_met_is_not_refused(device):

@@ -102,7 +102,9 @@ def _all_objects() -> list[Any]:
         referents = filter(gc.is_tracked, gc.get_referents(*fresh.values()))
         fresh = {id(o): o for o in referents if id(o) not in found}
         found.update(fresh)
-    return list(found.values())
+    objects = list(found.values())
+    found.clear()  # it has found itself, and that cycle would keep every tensor alive
+    return objects
 
 
 def take_census(device: str) -> Census:

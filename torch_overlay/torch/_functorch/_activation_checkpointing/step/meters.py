@@ -11,12 +11,15 @@ from torch.accelerator._peaks import take_peak
 
 from ..graphs.autograd_nodes import in_backward
 from ..kernels.cpu_events import start_recording, stop_recording
+from .alarm import Alarm
 from .census import take_census
 
 
 _MARK = "step_memory_mark"
 # The CPU's level is counted again once this share of it is in doubt.
 _DOUBT = 0.005
+# The profiler keeps every event until it is drained, even through hours of eager code.
+_DRAIN_SECONDS = 10
 
 
 class Reading(NamedTuple):
@@ -78,27 +81,35 @@ class CpuMeter:
 
     def __init__(self) -> None:
         self._thread: int | None = None  # that is being recorded
-        self._level = self._freed = self._doubt = 0
+        self._level = self._peak = 0
+        self._readings: list[Reading] = []
+        # The bytes of older tensors that were freed: since the last drain, and since
+        # the last census. After a restart the profiler may have seen those too.
+        self._freed = self._doubt = 0
         self._finalizers: list[weakref.finalize] = []
         # A census takes a fraction of a second. Each one that finds the level right
         # doubles the number of requests that are turned down before the next.
         self._refusals = self._trust = 0
+        self._busy = threading.Lock()
+        self._alarm = Alarm(self._drain, _DRAIN_SECONDS)
 
     def _note_freed(self, size: int) -> None:
         self._freed += size
 
     def _start(self) -> None:
         census = take_census("cpu")
-        self._level, self._freed = census.total, 0
+        self._level = self._peak = census.total
+        self._freed, self._readings = 0, []
         for storage in census.storages:
             finalizer = weakref.finalize(storage, self._note_freed, storage.nbytes())
             finalizer.atexit = False
             self._finalizers.append(finalizer)
-        self._thread = threading.get_ident()
         # A thread has one profiler, so this one has to make way for the user's.
         torch.autograd.profiler._start_hooks.append(self.stop)
         torch.autograd._enable_record_function(False)  # ops would only slow it down
         start_recording()
+        self._thread = threading.get_ident()
+        self._alarm.start()
 
     def mark(self) -> None:
         if self._thread is not None:
@@ -106,43 +117,53 @@ class CpuMeter:
             with torch.autograd.profiler.record_function(_MARK):
                 torch.autograd._enable_record_function(False)
 
-    def read(self) -> list[Reading] | None:
+    def _drain(self) -> bool:
+        """Take in the profiler's events so far. False if that cannot be done now."""
         # Autograd restores the thread's profiler after each node, undoing a restart.
-        if in_backward() or self._thread not in (None, threading.get_ident()):
-            return None
-        if self._thread is None:
-            if torch._C._autograd._profiler_type() != ActiveProfilerType.NONE:
-                return None
+        if (
+            in_backward()
+            or self._thread != threading.get_ident()
+            or self._busy.locked()
+        ):
+            return False
+        with self._busy:
+            events = stop_recording()
+            start_recording()
+            freed, self._freed = self._freed, 0
+            self._level, self._doubt = self._level - freed, self._doubt + freed
+            for event in events:
+                if isinstance(event, int):
+                    self._level += event
+                    self._peak = max(self._peak, self._level)
+                elif event == _MARK:
+                    self._take_reading()
+        return True
+
+    def _take_reading(self) -> None:
+        self._readings.append(Reading(self._level, self._peak))
+        self._peak = self._level
+
+    def read(self) -> list[Reading] | None:
+        is_free = torch._C._autograd._profiler_type() == ActiveProfilerType.NONE
+        if self._thread is None and is_free and not in_backward():
             self._start()
-        events = stop_recording()
-        start_recording()
-        freed, self._freed = self._freed, 0
-        level = peak = self._level - freed
-        readings = []
-        for event in (*events, _MARK):
-            if isinstance(event, int):
-                level += event
-                peak = max(peak, level)
-            elif event == _MARK:
-                readings.append(Reading(level, peak))
-                peak = level
-        # After a restart, the profiler may have seen those older tensors freed too.
-        self._level, self._doubt = level, self._doubt + freed
-        if self._doubt > _DOUBT * level:
+        if not self._drain():
+            return None
+        if self._doubt > _DOUBT * self._level:
             self._count()
-            readings[-1] = readings[-1]._replace(level=self._level)
+        self._take_reading()
+        readings, self._readings = self._readings, []
         return readings
 
     def _count(self) -> int:
-        before, self._doubt = self._level, 0
         total = take_census("cpu").total
-        stop_recording()  # the census has counted what those events did
-        start_recording()
-        self._level, self._freed = total, 0
-        return before - total
+        self._drain()  # the census has counted what those events did
+        error, self._level, self._doubt = self._level - total, total, 0
+        self._peak = max(self._peak - error, total)
+        return error
 
     def recount(self) -> int:
-        if self._refusals or self._thread != threading.get_ident() or in_backward():
+        if self._refusals or not self._drain():
             self._refusals = max(self._refusals - 1, 0)
             return 0
         error = self._count()
@@ -152,10 +173,11 @@ class CpuMeter:
 
     def stop(self) -> None:
         if self._thread == threading.get_ident():
+            self._thread = None
+            self._alarm.stop()
             stop_recording()
             torch.autograd._enable_record_function(True)
             torch.autograd.profiler._start_hooks.remove(self.stop)
-            self._thread = None
             while self._finalizers:
                 self._finalizers.pop().detach()
 
