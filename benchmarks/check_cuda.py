@@ -112,7 +112,7 @@ class Trial:
             handler
         )
 
-    def train(self, limit: object, size: int | None = None) -> int:
+    def train(self, limit: int | str, size: int | None = None) -> int:
         """The peak, on a device of that ``size``. Raises if the losses are wrong."""
         config.step_memory_limit = limit  # type: ignore[attr-defined]
         self.run: long_runs.Run | None = None  # frees the last one first

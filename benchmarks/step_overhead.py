@@ -9,7 +9,10 @@ torch_knapsack.activate()
 
 import torch  # noqa: E402
 from torch._functorch import config  # noqa: E402
-from torch._functorch._activation_checkpointing.hooks import step as hooks  # noqa: E402
+from torch._functorch._activation_checkpointing.hooks import (  # noqa: E402
+    step as hooks,
+    step_calls,
+)
 
 from .common import machine, ratio_text  # noqa: E402
 from .compiling import paired_ratio, taking_turns  # noqa: E402
@@ -30,9 +33,9 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    unwatched = mock.patch.multiple(
-        hooks, _controller=None, is_being_traced=lambda: True
-    )(step)
+    unwatched = mock.patch.object(hooks, "_controller", None)(
+        mock.patch.object(step_calls, "is_being_traced", lambda: True)(step)
+    )
     for _ in range(5):
         step()
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -163,6 +163,16 @@ class TestOffloader(TestCase):
         self.assertEqual(offloader.count(), (0, 0, 0))
         self.assertFalse(torch.autograd.grad(y.sum(), x)[0].any())
 
+    def test_what_is_set_aside_survives_a_failure_to_bring_it_back(self):
+        offloader, tensors = offload.Offloader(torch.device("cpu")), mlp_inputs(2)
+        want = [tensor.tolist() for tensor in tensors]
+        offloader.set_aside([tensor.untyped_storage() for tensor in tensors], 2**30)
+        self.assertEqual([t.untyped_storage().nbytes() for t in tensors], [0] * 3)
+        with mock.patch.object(offload._File, "_copy", side_effect=MemoryError):
+            self.assertRaises(MemoryError, offloader.bring_back)
+        offloader.bring_back()
+        self.assertEqual([tensor.tolist() for tensor in tensors], want)
+
     def test_a_full_disk_loses_nothing(self):
         inputs = mlp_inputs(3)
         want = torch.autograd.grad(self.forward(gated, None, inputs), inputs[1:])

@@ -156,7 +156,8 @@ def test_a_search_for_the_batch_size_starts_clean(device):
     messages, model = fill_the_device(device, 8 * MIB), wide(device)
     run = compiled(lambda x: model(x).square().mean())
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
-    for rows in (9000, 5000, 3000):
+    refused = []
+    for rows in (6500, 5000, 3000):
         try:
             optimizer.zero_grad()
             for _ in range(4):
@@ -165,7 +166,9 @@ def test_a_search_for_the_batch_size_starts_clean(device):
         except torch.OutOfMemoryError as error:
             (text,) = error.args  # what accelerate and Lightning look at
             assert "CUDA out of memory." in text and "can't allocate memory" in text
-            assert isinstance(error, PeakLimitError) and rows > 3000
+            assert isinstance(error, PeakLimitError)
+            refused.append(rows)
+    assert refused == [6500, 5000]
     assert_fills(device.take_peak(), 8 * MIB, 0.2)
     assert "planned a peak" in messages[-1]
 
@@ -173,12 +176,14 @@ def test_a_search_for_the_batch_size_starts_clean(device):
 @pytest.mark.only_on("cpu")
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_limit_that_cannot_act_says_so_after_the_first_step(device, is_compiled):
-    messages, model = set_limit("auto"), mlps(device, 1)
+    model = mlps(device, 1)
+    optimizer = None if is_compiled else sgd(model)
+    messages = set_limit("auto")
     if is_compiled:
         run = compiled(model)
         run(torch.randn(8, 16)).sum().backward()
         run(torch.randn(8, 16))
     else:
-        update(model(torch.randn(8, 16)).sum(), sgd(model))
+        update(model(torch.randn(8, 16)).sum(), optimizer)
     (message,) = messages
     assert ("end_step()" if is_compiled else "torch.compile") in message

@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -246,3 +247,33 @@ def test_tensors_that_the_garbage_collector_has_frozen_count(device):
     for _ in range(4):
         update(mean_square(run(data[:512].clone())), optimizer)
     assert_fills(device.take_peak(), 3 * MIB // 2, 0.2)
+
+
+@pytest.mark.only_on("cpu")
+def test_tensors_from_numpy_that_pile_up_are_noticed(device):
+    messages, model, kept = set_limit(2 * MIB), mlps(device, 1), []
+    run, optimizer = compiled(model), sgd(model)
+    for _ in range(12):
+        update(mean_square(run(torch.randn(64, 16))), optimizer)
+        kept.append(torch.from_numpy(numpy.zeros(MIB // 4, numpy.uint8)))
+    assert "over the step_memory_limit" in complaints(messages)[0]
+
+
+@pytest.mark.only_on("cpu")
+def test_a_checkpointed_call_keeps_its_compile_through_other_steps(device):
+    """A critic steps several times while the generator's call awaits its backward."""
+    set_limit(8 * MIB)
+    models = mlps(device, 2), mlps(device, 1)
+    (generator, critic), optimizers = map(compiled, models), list(map(sgd, models))
+    for step in range(6):
+        ballast = torch.empty(7 * MIB * (step == 4), dtype=torch.uint8)
+        x = torch.randn(256, 16)
+        fake = checkpoint(generator, x, use_reentrant=False)
+        del ballast
+        for _ in range(3):
+            update(mean_square(critic(fake.detach())), optimizers[1])
+        (want,) = torch.autograd.grad(mean_square(models[0](x)), models[0][0][0].weight)
+        mean_square(fake).backward()
+        torch.testing.assert_close(models[0][0][0].weight.grad, want)
+        optimizers[0].step()
+        optimizers[0].zero_grad()

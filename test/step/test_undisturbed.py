@@ -1,8 +1,12 @@
 """The step limit leaves the script's own tools and settings as they are."""
 
+import gc
 import os
 import sys
 import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -21,6 +25,7 @@ from loops import (
 )
 from torch import nn
 from torch._functorch import config
+from torch._functorch._activation_checkpointing.step.census import take_census
 
 
 @pytest.mark.only_on("sim")
@@ -127,3 +132,32 @@ def test_a_report_with_no_limit_only_watches(device):
     loss = compiled(lambda x: model(x).sin().sum())(torch.randn(8, 16))
     assert loss.grad_fn._forward_cls.metadata.bw_donated_idxs
     assert sys.gettrace() is None
+
+
+@pytest.mark.only_on("cpu")
+def test_a_script_that_forbids_recompiles_stays_lean(device):
+    messages, training = set_limit(4 * MIB), Training(device).steps(2)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        training.steps(3)
+    (complaint,) = complaints(messages)
+    assert "not to recompile" in complaint
+    assert training.steps(1).peak() > 3 * MIB
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_census_disturbs_no_other_thread_and_no_variable(device, is_frozen):
+    def load():
+        while not done.is_set():
+            tuple(time.sleep(0) for _ in range(50))
+
+    done, variables = threading.Event(), locals()
+    if is_frozen:
+        gc.freeze()
+    with ThreadPoolExecutor(1) as thread:
+        loader = thread.submit(load)
+        tensor = torch.ones(256)
+        totals = {take_census("cpu").total for _ in range(3)}
+        done.set()
+        loader.result()
+    assert totals == {tensor.nbytes} and "device" in variables

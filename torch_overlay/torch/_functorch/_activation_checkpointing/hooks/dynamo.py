@@ -21,8 +21,17 @@ def guard_on(compile: Compile) -> None:
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def may_recompile() -> bool:
+    """False if the script has made a recompile an error, or a return to eager mode."""
+    is_default = torch._dynamo.eval_frame._stance.stance == "default"
+    return is_default and not torch._dynamo.config.error_on_recompile
+
+
 def _copies(graph: StepGraph) -> int:
-    """How many compiles the step limit makes of each one that the script asks for."""
+    """How many compiles the step limit makes of each one that the script asks for.
+
+    That is one for each plan so far, and one more if the coming recompile is ours.
+    """
     current = [compile for compile in graph.compiles if compile.is_current]
     is_ours = not current or (graph.growth and not any(c.admits_all for c in current))
     return len({(c.plan, c.has_share) for c in graph.compiles}) + bool(is_ours)

@@ -27,7 +27,7 @@ from ..step.refusal import describe_residents
 from ..step.settings import read_step_settings
 from ..warn import warn_once
 from .calls import BoxedFunction, is_being_traced, SavingMode
-from .dynamo import allows_recompile, guard_on
+from .dynamo import allows_recompile, guard_on, may_recompile
 from .lines import trace_lines
 from .peak import checking_calls, warn_of_cuda_graphs
 from .step_calls import watching_inference, watching_training
@@ -49,7 +49,9 @@ def _before_guards() -> None:
         config.step_memory_limit in (None, _controller.settings["step_memory_limit"])
         or in_backward()
     ):
-        _controller.before_guards(SavingMode.current() is SavingMode.HOOKS)
+        _controller.before_guards(
+            SavingMode.current() is SavingMode.HOOKS, may_recompile()
+        )
         return
     # The limit was changed. The next compile starts afresh, with a new controller.
     for graph in _controller.graphs.values():
@@ -62,9 +64,11 @@ def _allows_recompile(cache_size: object, compile_id: object) -> bool:
     return allows_recompile(graphs, cache_size, compile_id)
 
 
-def _backward_failed(error: RuntimeError) -> None:
+def _backward_failed(error: BaseException) -> None:
     if _controller is not None and not is_being_traced():
-        _controller.refuse_if_full(error)
+        _controller.observer.offloader.bring_back()
+        if isinstance(error, RuntimeError):
+            _controller.refuse_if_full(error)
 
 
 def _before_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:

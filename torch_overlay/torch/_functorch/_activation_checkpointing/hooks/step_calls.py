@@ -61,7 +61,9 @@ def watching_training(
         except BaseException as error:  # a checkpoint, too, stops a call by raising
             controller.mark("returned", call)
             if isinstance(error, RuntimeError):
-                controller.refuse_if_full(error, call.footprint.peak(), compile.floor)
+                controller.refuse_if_full(
+                    error, call.footprint.peak(), compile.peak_details
+                )
             raise
 
         def on_event(event: BackwardEvent, tensors: Sequence[Any]) -> None:

@@ -12,6 +12,11 @@ moment    A stretch of a step, named by the calls that are waiting and the pass 
 level     The bytes of all tensors on the device, now.
 resident  The level at the start of a step: parameters, optimizer state and the like.
 load      A number proportional to a graph's activations at some input sizes.
+lean      Of a plan: with a low peak, and holding little. Its speed comes second.
+frontier  A graph's plans that no other beats in both memory and time.
+mix       Some calls of a repeated block run its share, and the rest run lean.
+allowance The bytes of what eager code saves that may stay on the device.
+floor     The bytes that a new run needs to get through its first steps.
 share     The plan that a graph gets once the step's room is divided.
 target    The limit less its reserve. Plans are made for the target.
 surprise  A call that the step's plan did not foresee, or finds the device fuller than

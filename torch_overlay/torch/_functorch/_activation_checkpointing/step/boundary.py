@@ -22,7 +22,8 @@ class StepBoundary:
         # By graph, the number of those that hold their saved tensors.
         self.holding: Counter[str] = Counter()
         self._optimizers: set[int] = set()
-        # Whether some call is always waiting, as under retain_graph.
+        # Set for good once an optimizer steps twice within one step, as when a retained
+        # call is always waiting. From then on each optimizer's step ends the step.
         self._is_never_idle = False
 
     def waiting(self) -> Waiting:
@@ -38,9 +39,7 @@ class StepBoundary:
             change = -1
         else:
             return
-        if call.is_checkpointed:
-            call.compile.graph.checkpointed += change
-        else:
+        if not call.is_checkpointed:
             self.holding[call.compile.graph.name] += change
 
     def optimizer_stepped(self, optimizer: object) -> list[Call]:

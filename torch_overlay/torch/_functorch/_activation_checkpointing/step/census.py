@@ -4,8 +4,10 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,10 @@ from torch.utils._python_dispatch import (
     _disable_current_modes,
     is_traceable_wrapper_subclass,
 )
+
+
+# Some versions of Python freeze up to this many objects of their own.
+_FROZEN_BY_PYTHON = 5000
 
 
 class Census(NamedTuple):
@@ -85,26 +91,45 @@ def _bucket_bytes(model: Any, device: str) -> int:
     return bytes_of((p for p in trainable if p.grad is None or not shared), device)
 
 
-def _all_objects() -> list[Any]:
-    objects = gc.get_objects()
-    if not gc.get_freeze_count():
-        return objects
-    # gc.freeze() hides objects from that list. Unfreezing would change what is
-    # collected, so they are found through the references of all that is in sight.
-    frame: Any = sys._getframe(1)
-    while frame := frame.f_back:
+def _tracked(kinds: set[type]) -> list[Any]:
+    """The garbage collector's objects of some types.
+
+    The list of all objects has tuples in it that other threads are still building, and
+    they would fail on finding them shared. So it is made, filtered and dropped within
+    one call into C, during which no other thread runs.
+    """
+    objects: list[Any] = []
+    make = map(objects.extend, itertools.starmap(gc.get_objects, [()]))
+    select = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
+    drop = itertools.starmap(objects.clear, [()])
+    return list(itertools.chain(make, select, drop))[1:-1]  # the two ends are None
+
+
+def _with_frozen_objects() -> list[Any]:
+    """``gc.freeze()`` hides objects, but not from the references of the others."""
+    objects: list[Any] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame := frame and frame.f_back:
         objects += [*(variables := frame.f_locals).values(), frame.f_globals]
-        # Before Python 3.13 that is a copy, which would keep the variables alive.
-        if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        # Before Python 3.13 that is a copy, which would keep the variables alive. It is
+        # left if the script holds it too, from ``locals()``.
+        is_copy = (
+            type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        )
+        if is_copy and sys.getrefcount(variables) <= 3:
             variables.clear()
-    found = fresh = {id(o): o for o in objects}
+    found = fresh = {id(o): o for o in objects + gc.get_objects()}
     while fresh:
         referents = filter(gc.is_tracked, gc.get_referents(*fresh.values()))
         fresh = {id(o): o for o in referents if id(o) not in found}
         found.update(fresh)
-    objects = list(found.values())
+    everything = list(found.values())
     found.clear()  # it has found itself, and that cycle would keep every tensor alive
-    return objects
+    return everything
+
+
+def _subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_subclasses, type.__subclasses__(kind)))
 
 
 def take_census(device: str) -> Census:
@@ -113,11 +138,12 @@ def take_census(device: str) -> Census:
         torch.optim.Optimizer,
         torch.nn.parallel.DistributedDataParallel,
     )
-    objects = _all_objects()
     # isinstance would ask each object for its class, which wakes lazy modules.
-    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
-    wanted -= {FakeTensor, FunctionalTensor}
-    objects = [found for found in objects if type(found) in wanted]
+    wanted = set().union(*map(_subclasses, kinds)) - {FakeTensor, FunctionalTensor}
+    if gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+        objects = [found for found in _with_frozen_objects() if type(found) in wanted]
+    else:
+        objects = _tracked(wanted)
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         real = [t for t in objects if storages_of([t], device)]
         parameters = [t for t in real if isinstance(t, torch.nn.Parameter)]

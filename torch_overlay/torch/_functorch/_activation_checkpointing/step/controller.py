@@ -56,6 +56,8 @@ class Controller:
         # Whether any backward has kept its graph for another.
         self.retains_graphs = False
         self._resident = 0  # in this step
+        # False while the script has told Dynamo not to recompile.
+        self._may_compile = True
 
     def _move(self, cause: Cause) -> None:
         if (state := TRANSITIONS.get((self.state, cause), self.state)) != self.state:
@@ -107,6 +109,7 @@ class Controller:
                     is_expected
                     and graph.shared_sizes is not None
                     and graph.is_as_planned(is_hooked)
+                    and (self._may_compile or graph.share_needs_no_compile())
                     and self._boundary.holding[graph.name] < graph.shared_calls
                 )
 
@@ -126,15 +129,18 @@ class Controller:
 
     # What the hooks report, in the order of a step
 
-    def before_guards(self, is_hooked: bool) -> None:
+    def before_guards(self, is_hooked: bool, may_compile: bool = True) -> None:
         """A compiled function is entered, with saved-tensor hooks or without."""
+        self._may_compile = may_compile
+        if not in_backward():
+            self.observer.offloader.bring_back()  # if a backward has failed to
         self._end_step_if_due()
         is_read = self._read()
         if self.has_limit and self.graphs:
             self._choose_compiles(
                 is_expected := self._is_expected(None, is_read), is_hooked
             )
-            if not is_expected and torch.is_grad_enabled():
+            if may_compile and not is_expected and torch.is_grad_enabled():
                 self.room.retire_lean_compiles()
 
     def compiled(self, compile: Compile | None) -> None:
@@ -188,7 +194,17 @@ class Controller:
             self.check_peak("A compiled call with no backward", advice)
 
     def mark(self, event: Event, call: Call, tensors: Iterable[object] = ()) -> None:
-        if event == "dropped" and call not in self._boundary.calls:
+        if event in ("done", "dropped"):
+            call.compile.graph.checkpointed.discard(call)
+        elif (
+            event == "returned"
+            and call.node
+            and call.is_checkpointed
+            and not call.is_recompute
+        ):
+            call.compile.graph.checkpointed.add(call)
+        if event == "dropped":
+            self._stop_waiting_for(call)
             return
         if event in ("backward", "done", "retained"):
             self.observer.gradients_changed()
@@ -207,6 +223,11 @@ class Controller:
             )
             self._choose_compiles(is_expected, call.is_hooked)
 
+    def _stop_waiting_for(self, call: Call) -> None:
+        if call in self._boundary.calls:
+            self._boundary.note("dropped", call)
+            self.observer.mark("dropped", call)
+
     def _before_backward(self, call: Call, tangents: Iterable[object]) -> None:
         graph, events = call.compile.graph, self._boundary.events
         if events["compiled"] and not events["backward"]:
@@ -219,6 +240,7 @@ class Controller:
 
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.observer.optimizers.add(optimizer)
+        self.observer.offloader.bring_back()
         if self.state is State.LEAN and self.has_limit and self.graphs:
             state, temporaries, is_certain = needs_of(optimizer, self.device, True)
             size = (state + temporaries) * (is_certain and self.observer.read())
@@ -229,13 +251,16 @@ class Controller:
 
     def end_step(self, optimizer: object) -> None:
         for call in self._boundary.optimizer_stepped(optimizer):
-            self.mark("dropped", call)
+            self._stop_waiting_for(call)
         self._end_step_if_due()
 
     def _end_step_if_due(self) -> None:
         if not self._boundary.has_ended():
             return
         self._read()
+        if self.has_limit:  # a CPU's meter misses what NumPy or other threads allocate
+            self.observer.recount()
+            self.check_peak()
         plans, step, history = self.plans, self.observer.step, self.plans.history
         is_over = step is not None and step.peak > plans.limit.size
         is_planned = self.state.runs_the_plan and not is_over
@@ -246,7 +271,11 @@ class Controller:
         history.add(step, self._resident, is_planned)
         self._boundary.reset()
         self._move(Cause.STEP_ENDED)
-        if step and is_planned:
+        if not self._may_compile and any(
+            g.awaits_compile() for g in self.graphs.values()
+        ):
+            messages.warn_of_stance()
+        elif step and is_planned:
             plans.confirm(step)
             if history.is_quiet():
                 self._move(Cause.QUIET)
@@ -275,15 +304,15 @@ class Controller:
             messages.warn_of_no_step()
 
     def refuse_if_full(
-        self, error: RuntimeError, peak: int = 0, floor: str = ""
+        self, error: RuntimeError, peak: int = 0, details: str = ""
     ) -> None:
         """Turn the allocator's ``error`` into a refusal, if there is no plan yet.
 
-        A call with this ``peak`` has raised it, and ``floor`` says what sets that.
+        A call with this ``peak`` has raised it, and ``details`` say what sets that.
         """
         is_raw = is_out_of_memory(error) and not isinstance(error, StepLimitError)
         if is_raw and self.state is State.LEAN and self.has_limit and not in_backward():
-            raise self._out_of_room(peak, floor) from error
+            raise self._out_of_room(peak, details) from error
 
     def _out_of_room(self, peak: int = 0, details: str = "") -> StepLimitError:
         self.observer.read()
@@ -300,7 +329,7 @@ class Controller:
     def _start_again(self) -> None:
         """Forget the steps so far. The script may try again with a smaller batch."""
         for call in list(self._boundary.calls):
-            self.mark("dropped", call)
+            self._stop_waiting_for(call)
         self._boundary.reset()
         self.observer.read()
         self.observer.recorder, self.observer.peak = Recorder(), 0

@@ -188,7 +188,7 @@ class StepPlanner(PeakPlanner):
         compile = self._compile(graph, plan, growth)
         compile.is_lowest = is_lowest
         if is_lowest:
-            compile.floor = describe_floor(space, plan)
+            compile.peak_details = describe_floor(space, plan)
         return compile
 
     def _shared(self, controller: Controller, graph: StepGraph) -> Compile:
@@ -251,7 +251,10 @@ def note_inference_graph(graph: torch.fx.Graph) -> None:
     if (request := current_request.get()) is not None:
         peak = peak_in_order(graph, Sizes(graph), lambda node: 0)
         request.inference = peak
-        request.controller_for(limited_device(graph))
+        device = limited_device(graph)
+        # Beside an accelerator, one on the CPU is more likely a helper than the model.
+        if device.type != "cpu" or not torch.accelerator.is_available():
+            request.controller_for(device)
 
 
 def planner_for_the_step(joint: PlanningGraph) -> PeakPlanner | None:

@@ -52,7 +52,7 @@ class StepGraph:
     runs_share: bool = False
     # Its calls under a checkpoint that await their backward. The checkpoint will run
     # them again, and must then get the same compile, so ``runs_share`` may not change.
-    checkpointed: int = 0
+    checkpointed: set[Call] = field(default_factory=set)
     _loads: dict[tuple[int, ...], float] = field(default_factory=dict)
 
     def load(self, sizes: SizeValues) -> float:
@@ -147,9 +147,13 @@ class StepGraph:
 
     def stay_lean(self) -> None:
         self.give_up_share()
-        self.plans, self.runs_share = [], False
+        self.plans = []
+        self.runs_share &= bool(self.checkpointed)
         for compile in self.compiles:
             compile.is_lowest = True
+
+    def share_needs_no_compile(self) -> bool:
+        return not self.growth and bool(self.live_compiles(True))
 
     def awaits_compile(self) -> bool:
         return self.shared_sizes is not None and not self.live_compiles(True)
@@ -171,7 +175,7 @@ class Compile:
     # Whether there is no lower plan that a lean compile could have had.
     is_lowest: bool = True
     # What sets its peak, in words, if the limit may have to be refused for it.
-    floor: str = ""
+    peak_details: str = ""
     mix: Mix | None = None
     gradients_at_peak: int = 0
     is_stale: bool = False
@@ -193,6 +197,8 @@ class Compile:
 
     @property
     def is_current(self) -> bool:
+        if any(call.compile is self for call in list(self.graph.checkpointed)):
+            return True
         is_for_share = self.has_share or self.is_for_larger_calls
         return not self.is_stale and is_for_share == self.graph.runs_share
 

@@ -53,3 +53,10 @@ def warn_of_profiler() -> None:
         "step_memory_limit cannot measure a CPU step while a profiler runs, or from a "
         "second thread. Until that stops, the graphs keep their lean plans."
     )
+
+
+def warn_of_stance() -> None:
+    warn_once(
+        "step_memory_limit has a faster plan, but Dynamo is set not to recompile. The "
+        "graphs stay lean. Set its stance after the third step instead."
+    )

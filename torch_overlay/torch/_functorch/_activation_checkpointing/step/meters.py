@@ -20,6 +20,7 @@ _MARK = "step_memory_mark"
 _DOUBT = 0.005
 # The profiler keeps every event until it is drained, even through hours of eager code.
 _DRAIN_SECONDS = 10
+_MOST_SKIPPED = 63
 
 
 class Reading(NamedTuple):
@@ -89,7 +90,7 @@ class CpuMeter:
         self._finalizers: list[weakref.finalize] = []
         # A census takes a fraction of a second. Each one that finds the level right
         # doubles the number of requests that are turned down before the next.
-        self._refusals = self._trust = 0
+        self._recounts_to_skip = self._backoff = 0
         self._busy = threading.Lock()
         self._alarm = Alarm(self._drain, _DRAIN_SECONDS)
 
@@ -163,12 +164,14 @@ class CpuMeter:
         return error
 
     def recount(self) -> int:
-        if self._refusals or not self._drain():
-            self._refusals = max(self._refusals - 1, 0)
+        if self._recounts_to_skip or not self._drain():
+            self._recounts_to_skip = max(self._recounts_to_skip - 1, 0)
             return 0
         error = self._count()
-        is_right = abs(error) <= _DOUBT / 10 * self._level
-        self._refusals = self._trust = 2 * self._trust + 1 if is_right else 0
+        is_right = abs(error) <= _DOUBT * self._level
+        self._recounts_to_skip = self._backoff = (
+            min(2 * self._backoff + 1, _MOST_SKIPPED) * is_right
+        )
         return error
 
     def stop(self) -> None:

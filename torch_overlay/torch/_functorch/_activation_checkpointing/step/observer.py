@@ -101,7 +101,8 @@ class Observer:
     def recount(self) -> None:
         """Make sure of the level and the peak, before acting on them."""
         error = self.meter.recount()
-        self.level, self.peak = self.level - error, self.peak - max(error, 0)
+        self.level -= error
+        self.peak = max(self.peak - max(error, 0), self.level)
 
     def check_peak(self, limit: float, what: str, advice: str = "") -> bool:
         """Whether ``limit`` was passed since the last check. That gets a warning."""

@@ -164,10 +164,10 @@ class Offloader:
         self._blocks: weakref.WeakValueDictionary[int, _Block]
         self._blocks = weakref.WeakValueDictionary()
         self._file: Callable[[], _File | None] = lambda: None
-        self._aside = 0  # the bytes that ``set_aside`` has moved
+        self._aside: list[_Block] = []
 
     def count(self) -> Offloaded:
-        sizes = [0, 0, self._aside]
+        sizes = [0, 0, sum(block.size for block in self._aside)]
         for block in list(self._blocks.values()):
             if block.fetch is not None:
                 sizes[1 if block.is_eager else 2] += block.size
@@ -188,7 +188,7 @@ class Offloader:
         )
 
     def _adopt(self, node: Any, takes_all: bool) -> None:
-        """Hook the node's saved tensors; or only those that have a block already."""
+        """Hook its saved tensors. Unless ``takes_all``, only those with a block."""
         for slot, tensor in _saved_in(node):
             if not self._is_plain(tensor):
                 continue
@@ -264,32 +264,27 @@ class Offloader:
             freed = self._move((block for block in blocks if block.is_eager), excess)
             return freed + self._move(blocks, size - freed)
 
-    def set_aside(
-        self, storages: Iterable[torch.UntypedStorage], size: int
-    ) -> Callable[[], object]:
-        """Move ``size`` bytes of ``storages`` away, until the result is called.
+    def set_aside(self, storages: Iterable[torch.UntypedStorage], size: int) -> None:
+        """Move ``size`` bytes of ``storages`` away. Nothing may touch them meanwhile.
 
-        Nothing may touch them meanwhile. They also return if the result is dropped.
-        One that has a block stays, since the backward may be about to read it.
+        Storages that autograd has saved are skipped: the backward may read them.
         """
         unsaved = (
             s for s in storages if s._cdata not in self._blocks and s.resizable()
         )
-        blocks = sorted(map(_Block, unsaved), key=lambda block: -block.size)
+        blocks = list(map(_Block, unsaved))
         for block in blocks:
             block.is_movable = True
-        with _disable_current_modes():
-            self._aside = self._move(blocks, size)
-
-        def bring_back() -> None:
-            self._aside = 0
+        try:
             with _disable_current_modes():
-                for block in blocks:
-                    if block.fetch is not None:
-                        block.fetch(block.storage.resize_(block.size))
+                self._move(blocks, size)
+        finally:
+            self._aside += [block for block in blocks if block.fetch is not None]
 
-        def call() -> object:
-            return finalizer()
-
-        finalizer = weakref.finalize(call, bring_back)
-        return call
+    def bring_back(self) -> None:
+        """Undo ``set_aside``, last first. If that runs out of room, call it again."""
+        while self._aside:
+            block = self._aside[-1]
+            with _disable_current_modes():
+                block.fetch(block.storage.resize_(block.size))  # type: ignore[misc]
+            self._aside.pop()

@@ -2,11 +2,12 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch.utils import _pytree as pytree
 
+from ..kernels.probe import has_other_ranks
 from .boundary import StepBoundary
 from .census import storages_of
 from .graphs import Call
@@ -25,7 +26,6 @@ class Room:
     def __init__(self, plans: Plans, boundary: StepBoundary, may_offload: bool) -> None:
         self._plans, self._observer, self._boundary = plans, plans.observer, boundary
         self._may_offload = may_offload and plans.limit.is_set and CAN_OFFLOAD
-        self._bring_back: Callable[[], Callable[[], object] | None] = lambda: None
         # For the running backward, the gradients that its compiled calls have returned.
         # Autograd keeps them out of ``.grad`` until every call has added its part.
         self._unsummed: dict[int, list[weakref.ref[torch.UntypedStorage]]] = {}
@@ -35,7 +35,7 @@ class Room:
         observer, plans = self._observer, self._plans
         level, to_come = observer.level, observer.trainable_bytes
         if self._may_offload:
-            holding = (c for c in self._boundary.calls if not c.is_checkpointed)
+            holding = (c for c in list(self._boundary.calls) if not c.is_checkpointed)
             held = sum(call.footprint.held for call in holding)
             level -= max(held - observer.offloader.count().compiled_moved, 0)
         if plans.history.steps == 0:
@@ -71,7 +71,7 @@ class Room:
 
     def _offload(self, size: int, args: Iterable[object] = ()) -> None:
         nodes = filter(
-            None, (call.node and call.node() for call in self._boundary.calls)
+            None, (call.node and call.node() for call in list(self._boundary.calls))
         )
         self._observer.level -= self._observer.offloader.make_room(args, nodes, size)
 
@@ -101,45 +101,46 @@ class Room:
             # The last reading is from before this backward's gradients.
             peak += sum(storage.nbytes() for storage in self._unsummed_gradients())
         self.before_forward(peak, (), is_planned)
-        # A call that ran the plan before a surprise cannot run lean any more. To make
-        # up for what the later calls have left, it borrows the room of tensors that it
-        # does not read.
+        # If this call's forward ran the richer plan before a surprise, its backward
+        # needs that plan's peak. Gradients and optimizer state make way until it ends.
         over = observer.level + peak - self._plans.limit.target
         size = over if is_read else self._excess(peak)
         if call.compile.has_share and size > 0:
-            bring_back = observer.offloader.set_aside(self._unread(tangents), size)
-            # Only the running backward holds it, so an error there ends the loan too.
-            torch.autograd.Variable._execution_engine.queue_callback(bring_back)
-            self._bring_back = weakref.ref(bring_back)
+            observer.offloader.set_aside(self._unread(tangents), size)
 
     def _unsummed_gradients(self) -> list[torch.UntypedStorage]:
         refs = self._unsummed.get(torch._C._current_graph_task_id(), ())
         return [storage for ref in refs if (storage := ref()) is not None]
 
     def _unread(self, tangents: Iterable[object]) -> list[torch.UntypedStorage]:
-        """Gradients and optimizer state that the next backward does not read."""
+        """Gradients and optimizer state that nothing reads during the next pass."""
         observer, device = self._observer, self._observer.device.type
         unread = {storage.data_ptr(): storage for storage in self._unsummed_gradients()}
-        state = [list(optimizer.state.values()) for optimizer in observer.optimizers]
-        tensors = [*observer.gradients(), *pytree.tree_leaves(state)]
-        for address, storage in storages_of(tensors, device).items():
-            # A user beside the tensor and this loop may be a bucket of DDP's.
+        gradients = storages_of(observer.gradients(), device)
+        # A CUDA graph of an optimizer's step relies on the addresses that it has.
+        groups = [(o, group) for o in observer.optimizers for group in o.param_groups]
+        if any(group.get("capturable") for _, group in groups):
+            groups, in_use = [], gradients
+        else:  # with other ranks, a gradient may be in the middle of its all-reduce
+            in_use = gradients if has_other_ranks() else {}
+        state = [o.state.get(p, {}) for o, group in groups for p in group["params"]]
+        for address, storage in (
+            gradients | storages_of(pytree.tree_leaves(state), device)
+        ).items():
+            # Two references are expected: the tensor's, and ``storage``.
             if torch._C._storage_Use_Count(storage._cdata) == 2:
                 unread[address] = storage
-        read = storages_of(tangents, device)
-        return [storage for address, storage in unread.items() if address not in read]
+        in_use = in_use | storages_of(tangents, device)
+        return [storage for address, storage in unread.items() if address not in in_use]
 
     def before_recompute(self, args: Iterable[object]) -> None:
         """A checkpoint may rerun a call on the very tensors that were set aside."""
         tensors = (arg for arg in args if type(arg) is torch.Tensor and arg.numel())
-        if (bring_back := self._bring_back()) and not all(
-            t.data_ptr() for t in tensors
-        ):
-            bring_back()
+        if not all(tensor.data_ptr() for tensor in tensors):
+            self._observer.offloader.bring_back()
 
     def after_backward(self, gradients: Iterable[object], is_planned: bool) -> None:
-        if bring_back := self._bring_back():
-            bring_back()
+        self._observer.offloader.bring_back()
         if self._plans.current is not None and not self._is_covered(is_planned):
             task = torch._C._current_graph_task_id()
             storages = storages_of(gradients, self._observer.device.type).values()
