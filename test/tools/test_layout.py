@@ -25,8 +25,8 @@ ALLOWED = {
     "kernels": "graphs",
     "inductor": "graphs constraints memory_model kernels",
     "rewrites": "graphs",
-    "peak": "warn peak_limit graphs constraints memory_model search kernels inductor"
-    " rewrites",
+    "peak": "warn peak_limit settings graphs constraints memory_model search kernels"
+    " inductor rewrites",
     "step": "warn peak_limit graphs memory_model kernels peak",
     "report": "warn peak_limit graphs memory_model peak step",
     "hooks": "warn peak_limit settings graphs step report",

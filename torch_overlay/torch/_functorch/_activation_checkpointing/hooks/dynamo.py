@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..step.graphs import Compile, StepGraph
+from ..step.graphs import Compile, InferenceCompile, StepGraph
 from ..warn import warn_once
 
 
-def guard_on(compile: Compile) -> None:
+def guard_on(compile: Compile | InferenceCompile) -> None:
     """The frame that is being compiled will run only while ``compile`` is current."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, GlobalSource

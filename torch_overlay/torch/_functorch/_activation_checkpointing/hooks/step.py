@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -127,6 +128,7 @@ def _at_exit() -> None:
     controller.observer.read()
     controller.check_peak("The run")
     controller.observer.meter.stop()
+    controller.keep_unfinished_step()
     if controller.plans.current is None and controller.plans.history.measured:
         write_step_report(controller.plans, as_running(controller.plans.evidence(), 0))
     error = getattr(sys, "last_value", None)
@@ -186,6 +188,20 @@ def _controller_for(device: torch.device) -> Controller | None:
     return _controller
 
 
+def limit_and_room(device: torch.device) -> tuple[float, float]:
+    """The bytes that plans may fill on ``device``, and how many of them are free."""
+    controller = _controller
+    if controller is None or controller.device.type == "cpu" != device.type:
+        controller = _controller_for(device)
+    if controller is None or not controller.has_limit or controller.device != device:
+        return math.inf, math.inf
+    limit = controller.plans.limit
+    if limit.wants_lowest:
+        return 0, 0
+    controller.observer.read()
+    return limit.target, limit.target - controller.observer.level
+
+
 @contextlib.contextmanager
 def joining_the_step() -> Iterator[StepRequest | None]:
     """AOTAutograd compiles a graph inside this."""
@@ -242,6 +258,8 @@ def watching_calls(
         return compiled
     if _controller is not None:
         _controller.compiled(None)
+    if request.has_limit and CompileContext.current_compile_id():
+        guard_on(request.inference)
     return watching_inference(
-        compiled, fake_args, request.inference, lambda: _controller
+        compiled, fake_args, request.inference.peak, lambda: _controller
     )

@@ -5,8 +5,9 @@ import functools
 import gc
 import inspect
 import itertools
+import operator
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -91,8 +92,8 @@ def _bucket_bytes(model: Any, device: str) -> int:
     return bytes_of((p for p in trainable if p.grad is None or not shared), device)
 
 
-def _tracked(kinds: set[type]) -> list[Any]:
-    """The garbage collector's objects of some types.
+def _tracked(is_wanted: Callable[[type], bool]) -> list[Any]:
+    """The garbage collector's objects of some types. ``is_wanted`` is written in C.
 
     The list of all objects has tuples in it that other threads are still building, and
     they would fail on finding them shared. So it is made, filtered and dropped within
@@ -100,7 +101,7 @@ def _tracked(kinds: set[type]) -> list[Any]:
     """
     objects: list[Any] = []
     make = map(objects.extend, itertools.starmap(gc.get_objects, [()]))
-    select = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
+    select = itertools.compress(objects, map(is_wanted, map(type, objects)))
     drop = itertools.starmap(objects.clear, [()])
     return list(itertools.chain(make, select, drop))[1:-1]  # the two ends are None
 
@@ -118,7 +119,10 @@ def _with_frozen_objects() -> list[Any]:
         )
         if is_copy and sys.getrefcount(variables) <= 3:
             variables.clear()
-    found = fresh = {id(o): o for o in objects + gc.get_objects()}
+    # A tuple that is finished is found through whatever holds it.
+    objects += _tracked(functools.partial(operator.is_not, tuple))
+    found = fresh = {id(o): o for o in objects}
+    objects.clear()
     while fresh:
         referents = filter(gc.is_tracked, gc.get_referents(*fresh.values()))
         fresh = {id(o): o for o in referents if id(o) not in found}
@@ -143,7 +147,7 @@ def take_census(device: str) -> Census:
     if gc.get_freeze_count() > _FROZEN_BY_PYTHON:
         objects = [found for found in _with_frozen_objects() if type(found) in wanted]
     else:
-        objects = _tracked(wanted)
+        objects = _tracked(wanted.__contains__)
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         real = [t for t in objects if storages_of([t], device)]
         parameters = [t for t in real if isinstance(t, torch.nn.Parameter)]

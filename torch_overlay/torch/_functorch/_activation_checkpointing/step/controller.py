@@ -136,6 +136,8 @@ class Controller:
             self.observer.offloader.bring_back()  # if a backward has failed to
         self._end_step_if_due()
         is_read = self._read()
+        if may_compile and not torch.is_grad_enabled():
+            self.room.retire_inference_compiles()
         if self.has_limit and self.graphs:
             self._choose_compiles(
                 is_expected := self._is_expected(None, is_read), is_hooked
@@ -190,7 +192,7 @@ class Controller:
         if self.observer.read("evaluated") and not self._boundary.calls:
             if self.state is State.LEAN:
                 self.plans.floor = max(self.plans.floor, min(self.observer.peak, most))
-            advice = " Such a call is not planned or sliced, so use smaller batches."
+            advice = " Use smaller batches for it."
             self.check_peak("A compiled call with no backward", advice)
 
     def mark(self, event: Event, call: Call, tensors: Iterable[object] = ()) -> None:
@@ -289,6 +291,12 @@ class Controller:
                 raise
             self._move(Cause.PLANNED)
         self.observer.recorder = None if self.state is State.SETTLED else Recorder()
+
+    def keep_unfinished_step(self) -> None:
+        """At exit, a script with no optimizer gets a report on all that it ran."""
+        step, history = self.observer.step, self.plans.history
+        if step is not None and self._boundary.events["backward"] and not history.steps:
+            step.resident, history.measured = self._resident, [step]
 
     # Only the first steps may be refused
 

@@ -12,18 +12,18 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graphs.nodes import is_collective
 from ..graphs.planning_graph import PlanningGraph
-from ..graphs.size_ranges import bytes_by_growth
+from ..graphs.size_ranges import bytes_by_growth, SizeRange
 from ..graphs.sizes import limited_device, Sizes, tensors_of
 from ..memory_model.at_peak import at_peak
 from ..memory_model.plan import Footprint, Plan
 from ..peak.decision import decide_by_budget, Decision
-from ..peak.graph_model import peak_in_order
+from ..peak.inference import fit_inference
 from ..peak.planner import PeakPlanner
 from ..peak.refusal import describe_floor, input_shapes
 from ..peak.space import MANY_CALLS, PlanSpace
 from ..warn import logging_failure, warn_once
 from .controller import Controller
-from .graphs import Compile, StepGraph
+from .graphs import Compile, InferenceCompile, StepGraph
 from .planning import StepPlan
 from .sharing import Share
 
@@ -46,8 +46,8 @@ class StepRequest:
     controller_for: Callable[[torch.device], Controller | None]
     # The planner's answer, if the graph is part of the step.
     answer: tuple[Controller, Compile] | None = None
-    # If it has no backward, the estimated peak of a call.
-    inference: int | None = None
+    # The answer for a graph with no backward.
+    inference: InferenceCompile | None = None
 
 
 current_request: ContextVar[StepRequest | None] = ContextVar("request", default=None)
@@ -246,15 +246,26 @@ class StepPlanner(PeakPlanner):
         return decision
 
 
-def note_inference_graph(graph: torch.fx.Graph) -> None:
-    """A graph with no backward never reaches the partitioner, and has no plan."""
-    if (request := current_request.get()) is not None:
-        peak = peak_in_order(graph, Sizes(graph), lambda node: 0)
-        request.inference = peak
-        device = limited_device(graph)
-        # Beside an accelerator, one on the CPU is more likely a helper than the model.
-        if device.type != "cpu" or not torch.accelerator.is_available():
-            request.controller_for(device)
+def plan_inference_graph(module: torch.fx.GraphModule) -> None:
+    """A graph with no backward never reaches the partitioner, so it is planned here."""
+    if (request := current_request.get()) is None:
+        return
+    device, controller = limited_device(module.graph), None
+    # Beside an accelerator, one on the CPU is more likely a helper than the model.
+    if device.type != "cpu" or not torch.accelerator.is_available():
+        controller = request.controller_for(device)
+    size_range, room = SizeRange(module.graph), math.inf
+    if controller is not None and request.has_limit:
+        room = controller.room.free() * _CAUTION
+        room /= _LEAN_GROWTH if size_range.is_dynamic else 1
+    peak = fit_inference(module, size_range.current, room)
+    request.inference = InferenceCompile(peak)
+    if controller is not None and peak <= room < math.inf:
+        if size_range.is_dynamic:
+            slack = int(_LEAN_GROWTH * room) - peak
+            size_range.guard_above(size_range.current, peak, slack)
+            peak += slack
+        controller.room.retire_when_short_of(peak, request.inference)
 
 
 def planner_for_the_step(joint: PlanningGraph) -> PeakPlanner | None:

@@ -204,6 +204,14 @@ class Compile:
 
 
 @dataclass(eq=False)
+class InferenceCompile:
+    """One compile of a graph with no backward. Dynamo guards on ``is_current``."""
+
+    peak: int
+    is_current: bool = True
+
+
+@dataclass(eq=False)
 class Call:
     compile: Compile
     sizes: SizeValues

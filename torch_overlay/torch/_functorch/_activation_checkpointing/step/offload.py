@@ -132,12 +132,14 @@ def _new_nodes(tensors: Iterable[Any]) -> list[Any]:
 def _saved_in(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
     """Each slot that has no hooks yet, with its tensor.
 
-    A user's Function is left out: it may rely on getting back the very same object.
+    A user's Function may rely on getting back the very same object. So it is left out,
+    unless its class sets ``allows_offload``.
     """
     kind: type = type(node)
     is_custom = issubclass(kind, torch.autograd.function.BackwardCFunction)
+    allows = getattr(getattr(node, "_forward_cls", None), "allows_offload", False)
     names = (
-        ["_raw_saved_tensors"] * is_compiled_node(node)
+        ["_raw_saved_tensors"] * (allows or is_compiled_node(node))
         if is_custom
         else slot_names(kind)
     )

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from ..kernels.probe import has_other_ranks
 from .boundary import StepBoundary
 from .census import storages_of
-from .graphs import Call
+from .graphs import Call, InferenceCompile
 from .offload import CAN_OFFLOAD
 from .plans import Plans
 from .settings import FIRST_EAGER_SHARE
@@ -29,6 +29,8 @@ class Room:
         # For the running backward, the gradients that its compiled calls have returned.
         # Autograd keeps them out of ``.grad`` until every call has added its part.
         self._unsummed: dict[int, list[weakref.ref[torch.UntypedStorage]]] = {}
+        # Those that have a lower variant, with the most that one of their calls takes.
+        self._inference: dict[InferenceCompile, int] = {}
 
     def free(self) -> int:
         """About what a lean call can take, once the waiting calls are offloaded."""
@@ -51,6 +53,17 @@ class Room:
                 peak = graph.charged(compile.plan.footprint).peak() * compile.growth
                 if peak > room and not (compile.is_lowest or graph.checkpointed):
                     compile.is_stale = True
+
+    def retire_when_short_of(self, peak: int, compile: InferenceCompile) -> None:
+        self._inference[compile] = peak
+
+    def retire_inference_compiles(self) -> None:
+        """The same for graphs with no backward, which need no room for gradients."""
+        room = _LEAN_ENOUGH * (self._plans.limit.target - self._observer.level)
+        for compile, peak in list(self._inference.items()):
+            if peak > room:
+                compile.is_current = False
+                del self._inference[compile]
 
     def _is_covered(self, is_planned: bool) -> bool:
         forecast = self._plans.forecast

@@ -61,11 +61,12 @@ CLASS_LOSS_GRADIENTS = _ops("nll_loss_backward nll_loss2d_backward")
 RESHAPES = _ops("_unsafe_view reshape squeeze view")
 FACTORIES = _ops("empty full ones zeros")
 SUMS = frozenset([aten.sum, aten.mean])
-_REDUCTIONS = SUMS | _ops("amax amin any argmax logsumexp var var_mean")
+_REDUCTIONS = SUMS | _ops("amax amin any argmax argmin logsumexp max min var var_mean")
 # These work along their ``dim``, on tensors that agree in every other dimension.
 _ALONG_DIM = _ops("""_log_softmax _log_softmax_backward_data _safe_softmax _softmax
     _softmax_backward_data cat cumsum gather glu glu_backward
-    scatter scatter_add slice slice_backward slice_scatter split split_with_sizes""")
+    scatter scatter_add slice slice_backward slice_scatter split split_with_sizes
+    topk""")
 _EQUALITIES, _ORDERINGS = _ops("eq ne sgn sign"), _ops("ge gt le lt")
 # A longer shift would leave too little of the first or the last slice.
 _LONGEST_SHIFT = 8
