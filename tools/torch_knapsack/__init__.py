@@ -1,7 +1,7 @@
 """Deliver the torch-knapsack patch series to a PyTorch install or checkout."""
 
 from .errors import KnapsackError
-from .shadow import activate
+from .launch import activate
 
 
 __all__ = ["KnapsackError", "activate"]

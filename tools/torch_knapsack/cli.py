@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import explain, install, launch
+from .autostart import DEFAULT_BACKEND, drive_scripts
 from .errors import KnapsackError
 from .series import patch_files, series_for
 from .shadow import activate
@@ -76,6 +77,12 @@ def _parser() -> argparse.ArgumentParser:
             "lowest, 24GiB or 90%%",
         )
         action.add_argument(
+            "--compile",
+            metavar="BACKEND",
+            help="how to compile a model that the script does not: a backend of "
+            f"torch.compile, or none (default: {DEFAULT_BACKEND} under --limit)",
+        )
+        action.add_argument(
             "command", nargs=argparse.REMAINDER, metavar="-- COMMAND..."
         )
     add("show", "present reports that were written earlier").add_argument(
@@ -102,11 +109,13 @@ def _dispatch(args: argparse.Namespace) -> int:
         return explain.show(args.paths)
     if args.action in ("run", "explain"):
         command = args.command[1:] if args.command[:1] == ["--"] else args.command
+        backend = args.compile or ("none" if args.limit is None else DEFAULT_BACKEND)
+        if args.action == "run" and args.limit is not None:
+            return launch.run_with_limit(command, args.limit, backend)
+        drive_scripts(backend)
         if args.action == "explain":
             return explain.explain(command, args.out, args.plan_only, args.limit)
-        if args.limit is None:
-            return launch.run(command)
-        return launch.run_with_limit(command, args.limit)
+        return launch.run(command)
     print(getattr(install, args.action)(find_target(args.target)))
     return 0
 

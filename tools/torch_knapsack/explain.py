@@ -148,7 +148,7 @@ def explain(
     elif not compiled:
         print(
             "torch-knapsack: the command compiled nothing, so there is nothing to "
-            "report. Wrap the model in torch.compile (with any backend but 'eager') "
+            "report. Pass --compile aot_eager, or wrap the model in torch.compile, "
             "and run a step. A script that sets activation_memory_report_dir itself "
             "keeps its reports there: see `torch-knapsack show`."
         )

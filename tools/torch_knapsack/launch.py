@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from . import shadow
+from .autostart import DEFAULT_BACKEND, drive_scripts
 from .errors import KnapsackError
 from .install import patched_sources
-from .shadow import activate
 from .target import find_target
 
 
@@ -23,7 +24,7 @@ _FORWARDED = [
 ]
 
 
-def limit_variables(limit: str | None) -> dict[str, str]:
+def limit_variables(limit: str | None, name: str = "--limit") -> dict[str, str]:
     """The environment for a step limit. It is checked now, before a model is loaded."""
     if limit is None:
         return {}
@@ -32,16 +33,41 @@ def limit_variables(limit: str | None) -> dict[str, str]:
     parser: dict[str, Any] = {}
     exec(patched_sources(find_target())[1][path], parser)
     try:
-        parser["parse_step_limit"](limit, "--limit")
+        parser["parse_step_limit"](limit, name)
     except RuntimeError as error:
         raise KnapsackError(str(error), 2) from error
     return {"TORCH_STEP_MEMORY_LIMIT": limit}
 
 
+def activate(limit: str | int | None = None, compile: str = DEFAULT_BACKEND) -> None:
+    """Make ``import torch`` load the patched torch, here and in child processes.
+
+    Call it before torch is imported. The installed files do not change. With a
+    ``limit``, it does what ``torch-knapsack run --limit --compile`` does.
+
+    Raises:
+        KnapsackError: An unpatched torch is already imported, or cannot be patched;
+            or ``limit`` is not a limit.
+    """
+    variables = limit_variables(None if limit is None else str(limit), "limit")
+    shadow.activate()
+    if limit is None:
+        return
+    os.environ.update(variables)
+    drive_scripts(compile)
+    if "torch" in sys.modules:  # and patched, so only its config is out of date
+        from torch._functorch import config
+
+        from .auto import install
+
+        config.step_memory_limit = str(limit)  # type: ignore[attr-defined]
+        install()
+
+
 def _prepare(command: Sequence[str]) -> list[str]:
     if not command:
         raise KnapsackError("no command given; add one after --, as in: -- python x.py")
-    activate()
+    shadow.activate()
     # `python` has to mean the interpreter whose torch was patched, even if its
     # environment is not activated.
     path = os.environ.get("PATH", os.defpath)
@@ -67,9 +93,12 @@ def run(command: Sequence[str]) -> int:
     os.execvp(arguments[0], arguments)
 
 
-def run_with_limit(command: Sequence[str], limit: str) -> int:
+def run_with_limit(
+    command: Sequence[str], limit: str, backend: str = DEFAULT_BACKEND
+) -> int:
     """Wait for ``command``, to say so if nothing in it came under the limit."""
     variables = limit_variables(limit)
+    drive_scripts(backend)
     with tempfile.TemporaryDirectory() as folder:
         stamp = Path(folder, "planned")
         status = run_and_wait(
@@ -78,8 +107,8 @@ def run_with_limit(command: Sequence[str], limit: str) -> int:
         if status == 0 and not stamp.exists():
             print(
                 "torch-knapsack: --limit had no effect, since the command compiled no "
-                "graph with a backward. Wrap the model in torch.compile, with any "
-                "backend but 'eager'.",
+                "graph with a backward. If it trains, wrap its model in torch.compile, "
+                "with any backend but 'eager'.",
                 file=sys.stderr,
             )
     return status if status >= 0 else 128 - status

@@ -19,7 +19,7 @@ from .record import RECORD_PATH
 from .target import find_target, Target
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     if chosen := os.environ.get("TORCH_KNAPSACK_CACHE"):
         return Path(chosen).expanduser().absolute()
     base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
@@ -39,10 +39,26 @@ def _links(target: Target, patched: dict[str, bytes]) -> list[str]:
     return sorted({e.as_posix() for e in entries if e not in folders} - patched.keys())
 
 
+def publish(draft: Path, folder: Path) -> None:
+    """Ranks that start together each build their own draft, and the first one wins."""
+    try:
+        draft.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+
+
+def add_to_import_path(folder: Path) -> None:
+    """Put it first, here and in child processes."""
+    sys.path.insert(0, str(folder))
+    paths = [str(folder), os.environ.get("PYTHONPATH", "")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    importlib.invalidate_caches()
+
+
 def build_view(view: Path, target: Target, patched: dict[str, bytes]) -> None:
     """Make ``view`` hold ``target``'s torch with the ``patched`` files."""
     view.parent.mkdir(parents=True, exist_ok=True)
-    # Ranks that start together each build their own, and the first rename wins.
     with tempfile.TemporaryDirectory(dir=view.parent, prefix="building-") as scratch:
         draft = Path(scratch, "view")
         for path, data in patched.items():
@@ -50,11 +66,7 @@ def build_view(view: Path, target: Target, patched: dict[str, bytes]) -> None:
             (draft / path).write_bytes(data)
         for path in _links(target, patched):
             (draft / path).symlink_to(target.root / path, (target.root / path).is_dir())
-        try:
-            draft.rename(view)
-        except OSError:
-            if not view.is_dir():
-                raise
+        publish(draft, view)
 
 
 def patched_view(target: Target) -> Path | None:
@@ -67,7 +79,7 @@ def patched_view(target: Target) -> Path | None:
     key = hashlib.sha256(repr((target.root, entries)).encode())
     for data in patched.values():
         key.update(data)
-    view = _cache_folder() / f"{target.version}-{key.hexdigest()[:16]}"
+    view = cache_folder() / f"{target.version}-{key.hexdigest()[:16]}"
     if os.pathsep in str(view):
         raise KnapsackError(
             f"the cache {view.parent} has {os.pathsep!r} in its path, which PYTHONPATH "
@@ -104,7 +116,4 @@ def activate() -> None:
             "torch is already imported: call torch_knapsack.activate() before any "
             "`import torch`, or start Python with `torch-knapsack run --`."
         )
-    sys.path.insert(0, str(view))
-    paths = [str(view), os.environ.get("PYTHONPATH", "")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    importlib.invalidate_caches()
+    add_to_import_path(view)

@@ -1,0 +1,262 @@
+"""The tensor that stands in for logits, before and after it is read."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from ..process import say
+from .ops import Layout
+from .recipes import Recipe
+from .running import computed, joined, plain_modes
+
+
+# What a deferred tensor can answer without its values.
+_PROPERTIES = """
+    device dtype grad_fn is_cpu is_cuda is_leaf is_meta is_mps is_nested is_quantized
+    is_sparse is_xla is_xpu itemsize layout nbytes ndim requires_grad shape
+"""
+_METHODS = """
+    __len__ dim element_size get_device is_complex is_contiguous is_floating_point
+    ndimension nelement numel size stride
+"""
+_FACTS = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
+    getattr(space, name)
+    for name in _METHODS.split()
+    for space in (torch, Tensor)
+    if hasattr(space, name)
+}
+_GRADIENT_FACTS = {getattr(Tensor, name).__get__ for name in ("grad", "retains_grad")}
+
+
+class _Wrap(torch.autograd.Function):
+    """Gives a deferred tensor a history, for C++ code and for other Functions."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, layout: Layout) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return Deferred.empty(layout)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
+class _Follow(torch.autograd.Function):
+    """Gives ``tensor`` the history of ``source``, which has the same values."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, source: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, gradient
+
+
+class Deferred(Tensor):
+    # Records an op on deferred tensors, or returns NotImplemented. ``record`` sets it.
+    recorder: Callable[[Any, Any, Any], Any]
+
+    # None once it has been read, and then changed in place.
+    recipe: Recipe | None
+    # The head's input, or a view of it, if FSDP has to hook the start of its backward.
+    hidden: Tensor | None
+    # The deferred tensor that it is a view of, and those that are views of it.
+    _viewed: Deferred | None
+    _views: list[weakref.ref[Deferred]]
+    _value: Tensor | None
+    # Its history and its value's version, when the two last agreed.
+    _agreed: tuple[object, int]
+    _keys: tuple[Any, Any]
+
+    @staticmethod
+    def empty(layout: Layout) -> Deferred:
+        shape, stride, dtype, device = layout
+        return Tensor._make_wrapper_subclass(
+            Deferred, shape, strides=stride, dtype=dtype, device=device
+        )
+
+    @staticmethod
+    def of(
+        recipe: Recipe,
+        layout: Layout,
+        viewed: Deferred | None = None,
+        hidden: Tensor | None = None,
+    ) -> Deferred:
+        with plain_modes(layout.device.type, recipe.op.keeps_gradient):
+            if recipe.op.keeps_gradient:
+                zero = torch.zeros((), dtype=layout.dtype, device=layout.device)
+                recipe.anchor = joined(
+                    zero.expand(layout.shape), recipe, is_anchor=True
+                )
+                self = _Wrap.apply(recipe.anchor, layout)
+            else:
+                self = Deferred.empty(layout)
+            self._keys = (
+                torch._C._dispatch_tls_local_include_set(),
+                torch._C._dispatch_tls_local_exclude_set(),
+            )
+        self.recipe, self.hidden, self._value = recipe, hidden, None
+        self._viewed, self._views, self._agreed = viewed, [], (self._history(), 0)
+        if viewed is not None:
+            viewed._views = [
+                *(v for v in viewed._views if v() is not None),
+                weakref.ref(self),
+            ]
+        return self
+
+    def _history(self) -> object:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.grad_fn
+
+    def _base_tensor(self) -> Deferred:
+        return self if self._viewed is None else self._viewed._base_tensor()
+
+    def _family(self) -> Iterator[tuple[Deferred, Deferred | None]]:
+        """Itself and its views, each after the tensor that it is a view of."""
+        yield self, self._viewed
+        for view in (ref() for ref in self._views):
+            if view is not None:
+                yield from view._family()
+
+    @property
+    def is_read(self) -> bool:
+        return self._value is not None
+
+    def _read(self) -> None:
+        for member, viewed in self._base_tensor()._family():
+            if (recipe := member.recipe) is None:
+                continue
+            if viewed is None:
+                value = computed(recipe)
+            else:  # views share their memory, as they would have
+                (_, *args), kwargs = recipe.arguments
+                with plain_modes(recipe.op.autocast.device, True):
+                    value = recipe.op((viewed._value, *args), kwargs)
+                    value = joined(value, recipe) if recipe.watch.is_observed else value
+            member._value, member._agreed = value, (member._agreed[0], value._version)
+
+    @property
+    def value(self) -> Tensor:
+        """The ordinary tensor that it stands for."""
+        if self._value is None or self._history() is not self._agreed[0]:
+            # Under ``__torch_dispatch__``, autograd is switched off.
+            with torch._C._ForceDispatchKeyGuard(*self._keys):
+                if self._value is None:
+                    self._read()
+                else:  # a Function has changed it in place
+                    self._follow(self._value, self)
+        return self._value  # type: ignore[return-value]
+
+    def _follow(self, tensor: Tensor, source: Tensor) -> None:
+        with (
+            plain_modes(source.device.type, True),
+            torch._C.DisableTorchFunctionSubclass(),
+        ):
+            if source.grad_fn is not None:
+                _Follow.apply(tensor, source)
+        self._agreed = self._history(), self._value._version  # type: ignore[union-attr]
+
+    def _note_changes(self) -> None:
+        """After an op in place, the recipe and the history are those of old values."""
+        for member, _ in self._base_tensor()._family():
+            value, recipe = member._value, member.recipe
+            if value is not None and value._version != member._agreed[1]:
+                if recipe and recipe.anchor is not None and recipe.anchor.retains_grad:
+                    value.retain_grad()
+                member.recipe = member.hidden = None
+                member._follow(member, value)
+
+    def _observed(self) -> Tensor:
+        """The tensor that all of this one's gradient will pass through."""
+        if self.is_read:
+            self._note_changes()
+        recipe, is_view = self.recipe, self._viewed is not None
+        if (
+            not recipe
+            or recipe.anchor is None
+            or (is_view and not recipe.watch.has_users)
+        ):
+            return self.value
+        if is_view and self.is_read and not recipe.watch.is_observed:
+            say(
+                "a gradient of a view of the logits may lack a part: ask for it sooner."
+            )
+            with plain_modes(recipe.op.autocast.device, True):
+                self._value = joined(self._value, recipe)
+        recipe.watch.is_observed = True
+        return recipe.anchor
+
+    def _hooked(self, hook: Any) -> Tensor:
+        """FSDP's hook only marks the start of a backward, and reads no gradient."""
+        function = hook.func if isinstance(hook, functools.partial) else hook
+        is_fsdp = str(getattr(function, "__module__", "")).startswith(
+            "torch.distributed.fsdp"
+        )
+        return self.hidden if is_fsdp and self.hidden is not None else self._observed()
+
+    @staticmethod
+    def call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self = args[0] if args and type(args[0]) is Deferred else None
+        if self is not None and not self.is_read and function in _FACTS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        if self is not None and function in _GRADIENT_FACTS:
+            anchor = self.recipe.anchor if self.recipe else None
+            if anchor is not None and (anchor.retains_grad or not self.is_read):
+                return function(anchor)
+        if self is not None and function is Tensor.retain_grad:
+            return self._observed().retain_grad()
+        if self is not None and function is Tensor.register_hook:
+            return self._hooked(args[1]).register_hook(args[1])
+        if function is torch.autograd.grad:
+            inputs = pytree.tree_map_only(Deferred, Deferred._observed, args[1])
+            args = args[0], inputs, *args[2:]
+        if (result := Deferred.recorder(function, args, kwargs)) is not NotImplemented:
+            return result
+        return _on_values(function, args, kwargs)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return Deferred.call(function, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Only C++ code gets here, such as TorchScript. Autograd has seen the op."""
+        given = pytree.tree_map_only(Deferred, lambda t: t.value, (args, kwargs or {}))
+        return function(*given[0], **given[1])
+
+
+def _on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    seen: list[Deferred] = []
+
+    def read(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(read, value))
+        if type(value) is not Deferred:
+            return value
+        seen.append(value)
+        return value.value
+
+    args, kwargs = read(args), {name: read(value) for name, value in kwargs.items()}
+    if seen:
+        result = function(*args, **kwargs)
+    else:  # it is in some other container, and is read once the op is dispatched
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs)
+    for tensor in seen:
+        tensor._note_changes()
+    return result
