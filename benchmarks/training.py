@@ -4,10 +4,12 @@ Each prints one line of JSON, with the peak and the loss of every step.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .devices import meter, sim
+from .tutorials import Options, TUTORIALS
 
 
 LAYERS, WIDTH, VOCABULARY, BATCH, LENGTH = 4, 64, 2048, 4, 256
@@ -167,6 +170,17 @@ SCRIPTS: dict[str, Callable[[Run], None]] = {
 }
 
 
+def _as_a_script(tutorial: Callable[[Options], list[float]]) -> Callable[[Run], None]:
+    def script(run: Run) -> None:
+        args = run.args
+        run.losses = tutorial(Options(args.device, args.steps, args.checkpoint))
+
+    return script
+
+
+SCRIPTS.update({tutorial.__name__: _as_a_script(tutorial) for tutorial in TUTORIALS})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("script", choices=SCRIPTS)
@@ -190,17 +204,19 @@ def main() -> None:
     torch.manual_seed(0)
     if distributed := "RANK" in os.environ:
         dist.init_process_group("gloo")
-    steps: list[tuple[int, int]] = []
+    steps: list[tuple[int, int, float]] = []
 
     def note(*_: Any) -> None:
-        steps.append((device.take_peak(), counters["aot_autograd"]["total"]))
+        compiles = counters["aot_autograd"]["total"]
+        steps.append((device.take_peak(), compiles, time.process_time()))
 
     register_optimizer_step_post_hook(note)
     SCRIPTS[run.args.script](run)
     if not distributed or dist.get_rank() == 0:
-        peaks, compiles = zip(*steps)
+        peaks, compiles, times = zip(*steps)
         result = {
-            "peaks": peaks,
+            "peaks": (*peaks[:-1], max(peaks[-1], device.take_peak())),
+            "seconds": [b - a for a, b in itertools.pairwise(times)],
             "losses": run.losses,
             "compiles": compiles,
             "new_code": counters["inductor"]["fxgraph_cache_miss"],
