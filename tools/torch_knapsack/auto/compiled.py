@@ -1,18 +1,30 @@
 """Compile a function as one graph, and give up quietly where that cannot be done."""
 
+import dataclasses
 import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.nn import functional
 
-from .process import in_backward
+from .process import in_backward, version_of
 
 
 # A caller is given up if this many of its latest calls have compiled.
 _MOST_COMPILES, _LATEST_CALLS = 8, 12
 _numbers = itertools.count()
+_DYNAMO_SETTINGS = {
+    # DDP overlaps its all-reduces between regions, so none need be split.
+    "optimize_ddp": False,
+    # The copies of a block may each differ in some number.
+    "recompile_limit": 256,
+    # Python code inside a checkpoint then runs once, and not again in the backward.
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+}
 
 
 class Uncompilable(Exception):
@@ -25,7 +37,34 @@ def _private_copy(function: Callable[..., Any]) -> types.FunctionType:
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
+def _updates_its_inputs(module: GraphModule) -> bool:
+    values = (
+        n.meta.get("example_value") for n in module.graph.find_nodes(op="placeholder")
+    )
+    return any(isinstance(v, Tensor) and version_of(v) for v in values) or any(
+        node.target in (functional.batch_norm, functional.instance_norm)
+        for node in module.graph.nodes
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checked:
+    """A backend that turns down a graph whose results would not be eager mode's."""
+
+    backend: str
+
+    def __call__(self, module: GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+        checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+        for node in module.graph.find_nodes(op="call_function", target=checkpoint):
+            # Eager mode updates running statistics twice there, and a graph only once.
+            if _updates_its_inputs(module.get_submodule(node.args[0].target)):
+                raise Uncompilable("it updates a buffer inside a checkpoint")
+        return torch._dynamo.lookup_backend(self.backend)(module, inputs)
+
+
 def _reason(error: BaseException) -> str:
+    if isinstance(error, Uncompilable):
+        return str(error)
     lines = str(error).strip().splitlines() or [type(error).__name__]
     stack = getattr(error, "real_stack", None)
     place = f", at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
@@ -50,10 +89,8 @@ class OneGraph:
 
     def __init__(self, function: Callable[..., Any], backend: str) -> None:
         function = _private_copy(function)
-        self._code, self._compiled = (
-            function.__code__,
-            torch.compile(function, backend=backend),
-        )
+        self._code = function.__code__
+        self._compiled = torch.compile(function, backend=_Checked(backend))
         self._failure: str | None = None
 
     def _graphs(self) -> int:
@@ -71,9 +108,7 @@ class OneGraph:
         try:
             with (
                 torch._dynamo.error_on_graph_break(True),
-                # DDP overlaps its all-reduces between regions, so none need be split.
-                # And copies of a block may each differ in some number.
-                torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=256),
+                torch._dynamo.config.patch(_DYNAMO_SETTINGS),
                 # Eager code may retain its graph in any backward, not only the first,
                 # and runs its backward outside of autocast.
                 torch._functorch.config.patch(
@@ -85,12 +120,10 @@ class OneGraph:
             torch._dynamo.exc.TorchDynamoException,
             torch._dynamo.exc.FailOnRecompileLimitHit,
         ) as error:
-            if isinstance(
-                cause := getattr(error, "inner_exception", None),
-                MemoryError | torch.OutOfMemoryError,
-            ):
+            cause = getattr(error, "inner_exception", error)
+            if isinstance(cause, MemoryError | torch.OutOfMemoryError):
                 raise cause from None
-            self._failure = _reason(error)
+            self._failure = _reason(cause)
         finally:
             rate.note(self._graphs() > before)
         raise Uncompilable(self._failure)
