@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -47,3 +48,22 @@ def pytest_collection():
     gc.set_threshold(20_000, 10, 100)
     gc.enable()
     compile_kernels_without_optimizing()
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes ``device`` runs in a new process, on the CPU and on "sim"."""
+    if "device" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("only_on")
+        metafunc.parametrize("device", only.args if only else ("cpu", "sim"))
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    arguments = dict(getattr(getattr(pyfuncitem, "callspec", None), "params", {}))
+    if (device := arguments.pop("device", None)) is None:
+        return None
+    from benchmarks.devices.isolated import run_isolated, why_unavailable
+
+    if reason := why_unavailable(device):
+        pytest.skip(reason)
+    run_isolated(functools.partial(pyfuncitem.obj, **arguments), device)
+    return True

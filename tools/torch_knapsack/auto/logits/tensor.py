@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import TensorBase
 from torch.utils import _pytree as pytree
 
 from ..process import say
@@ -32,7 +33,18 @@ _FACTS = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
     for space in (torch, Tensor)
     if hasattr(space, name)
 }
-_GRADIENT_FACTS = {getattr(Tensor, name).__get__ for name in ("grad", "retains_grad")}
+
+
+def _total(parts: Iterable[Tensor | None]) -> Tensor | None:
+    known = [part for part in parts if part is not None]
+    return functools.reduce(torch.add, known) if known else None
+
+
+# Each is answered from the tensors that retain a deferred tensor's gradient.
+_GRADIENT_FACTS: dict[object, Callable[[list[Tensor]], object]] = {
+    vars(TensorBase)["grad"].__get__: lambda parts: _total(part.grad for part in parts),
+    vars(TensorBase)["retains_grad"].__get__: bool,
+}
 
 
 class _Wrap(torch.autograd.Function):
@@ -66,7 +78,7 @@ class Deferred(Tensor):
     # Records an op on deferred tensors, or returns NotImplemented. ``record`` sets it.
     recorder: Callable[[Any, Any, Any], Any]
 
-    # None once it has been read, and then changed in place.
+    # None once a change in place has given it another history.
     recipe: Recipe | None
     # The head's input, or a view of it, if FSDP has to hook the start of its backward.
     hidden: Tensor | None
@@ -74,8 +86,12 @@ class Deferred(Tensor):
     _viewed: Deferred | None
     _views: list[weakref.ref[Deferred]]
     _value: Tensor | None
+    # For a view, whether its value's gradient passes through its anchor.
+    _is_joined = False
     # Its history and its value's version, when the two last agreed.
     _agreed: tuple[object, int]
+    # Its value's history when it was read. A change with gradients off keeps that.
+    _first_history: object
     _keys: tuple[Any, Any]
 
     @staticmethod
@@ -142,25 +158,33 @@ class Deferred(Tensor):
                 (_, *args), kwargs = recipe.arguments
                 with plain_modes(recipe.op.autocast.device, True):
                     value = recipe.op((viewed._value, *args), kwargs)
-                    value = joined(value, recipe) if recipe.watch.is_observed else value
+                    member._is_joined = recipe.watch.is_observed
+                    value = joined(value, recipe) if member._is_joined else value
             member._value, member._agreed = value, (member._agreed[0], value._version)
+            member._first_history = value.grad_fn
+
+    def _catch_up(self) -> None:
+        """Read it, or pass on the history that a Function has given it in place."""
+        if self._value is not None and self._history() is self._agreed[0]:
+            return
+        # Under ``__torch_dispatch__``, autograd is switched off.
+        with torch._C._ForceDispatchKeyGuard(*self._keys):
+            if self._value is None:
+                self._read()
+            else:
+                self._follow(self._value, self)
+                self.recipe = self.hidden = None
 
     @property
     def value(self) -> Tensor:
         """The ordinary tensor that it stands for."""
-        if self._value is None or self._history() is not self._agreed[0]:
-            # Under ``__torch_dispatch__``, autograd is switched off.
-            with torch._C._ForceDispatchKeyGuard(*self._keys):
-                if self._value is None:
-                    self._read()
-                else:  # a Function has changed it in place
-                    self._follow(self._value, self)
+        self._catch_up()
         return self._value  # type: ignore[return-value]
 
     def _follow(self, tensor: Tensor, source: Tensor) -> None:
         with (
-            plain_modes(source.device.type, True),
             torch._C.DisableTorchFunctionSubclass(),
+            plain_modes(self.device.type, True),
         ):
             if source.grad_fn is not None:
                 _Follow.apply(tensor, source)
@@ -171,38 +195,46 @@ class Deferred(Tensor):
         for member, _ in self._base_tensor()._family():
             value, recipe = member._value, member.recipe
             if value is not None and value._version != member._agreed[1]:
-                if recipe and recipe.anchor is not None and recipe.anchor.retains_grad:
-                    value.retain_grad()
-                member.recipe = member.hidden = None
+                if value.grad_fn is not member._first_history:
+                    if (
+                        recipe
+                        and recipe.anchor is not None
+                        and recipe.anchor.retains_grad
+                    ):
+                        value.retain_grad()
+                    member.recipe = member.hidden = None
                 member._follow(member, value)
 
-    def _observed(self) -> Tensor:
-        """The tensor that all of this one's gradient will pass through."""
+    def _observed(self) -> list[Tensor]:
+        """The tensors whose gradients add up to this one's. Mostly there is one."""
         if self.is_read:
+            self._catch_up()
             self._note_changes()
         recipe, is_view = self.recipe, self._viewed is not None
-        if (
-            not recipe
-            or recipe.anchor is None
-            or (is_view and not recipe.watch.has_users)
-        ):
-            return self.value
-        if is_view and self.is_read and not recipe.watch.is_observed:
-            say(
-                "a gradient of a view of the logits may lack a part: ask for it sooner."
-            )
-            with plain_modes(recipe.op.autocast.device, True):
-                self._value = joined(self._value, recipe)
+        if not recipe or recipe.anchor is None:
+            return [self.value]
+        if is_view and self.is_read and not self._is_joined:
+            # What reads a view's values goes straight to its base, past the anchor.
+            recipe.watch.is_observed |= recipe.watch.has_users
+            return [self.value, recipe.anchor][: 1 + recipe.watch.has_users]
         recipe.watch.is_observed = True
-        return recipe.anchor
+        return [recipe.anchor]
 
-    def _hooked(self, hook: Any) -> Tensor:
-        """FSDP's hook only marks the start of a backward, and reads no gradient."""
+    def _register_hook(self, hook: Any) -> Any:
         function = hook.func if isinstance(hook, functools.partial) else hook
-        is_fsdp = str(getattr(function, "__module__", "")).startswith(
-            "torch.distributed.fsdp"
-        )
-        return self.hidden if is_fsdp and self.hidden is not None else self._observed()
+        module = str(getattr(function, "__module__", ""))
+        if module.startswith("torch.distributed.fsdp") and self.hidden is not None:
+            # This hook only marks the start of a backward, and reads no gradient.
+            return self.hidden.register_hook(hook)
+        if len(parts := self._observed()) == 1:
+            return parts[0].register_hook(hook)
+        say("a hook on a view of the logits gets its gradient in two parts.")
+        handles = tuple(part.register_hook(hook) for part in parts)
+        return torch.autograd.graph._MultiHandle(handles)
+
+    def _retained(self) -> list[Tensor]:
+        parts = self.recipe.anchor if self.recipe else None, self._value
+        return [part for part in parts if part is not None and part.retains_grad]
 
     @staticmethod
     def call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -210,17 +242,17 @@ class Deferred(Tensor):
         if self is not None and not self.is_read and function in _FACTS:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
-        if self is not None and function in _GRADIENT_FACTS:
-            anchor = self.recipe.anchor if self.recipe else None
-            if anchor is not None and (anchor.retains_grad or not self.is_read):
-                return function(anchor)
-        if self is not None and function is Tensor.retain_grad:
-            return self._observed().retain_grad()
+        fact = _GRADIENT_FACTS.get(function)
+        if self is not None and fact and (self._retained() or not self.is_read):
+            return fact(self._retained())
+        if self is not None and function is Tensor.retain_grad and self.requires_grad:
+            for part in self._observed():
+                part.retain_grad()
+            return None
         if self is not None and function is Tensor.register_hook:
-            return self._hooked(args[1]).register_hook(args[1])
+            return self._register_hook(args[1])
         if function is torch.autograd.grad:
-            inputs = pytree.tree_map_only(Deferred, Deferred._observed, args[1])
-            args = args[0], inputs, *args[2:]
+            return _gradients(*args, **kwargs)
         if (result := Deferred.recorder(function, args, kwargs)) is not NotImplemented:
             return result
         return _on_values(function, args, kwargs)
@@ -238,6 +270,16 @@ class Deferred(Tensor):
         """Only C++ code gets here, such as TorchScript. Autograd has seen the op."""
         given = pytree.tree_map_only(Deferred, lambda t: t.value, (args, kwargs or {}))
         return function(*given[0], **given[1])
+
+
+def _gradients(outputs: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """``torch.autograd.grad``."""
+    groups = [t._observed() if type(t) is Deferred else [t] for t in inputs]
+    if any(len(group) > 1 for group in groups):
+        kwargs["allow_unused"] = True
+    parts = [part for group in groups for part in group]
+    found = iter(_on_values(torch.autograd.grad, (outputs, parts), kwargs))
+    return tuple(_total([next(found) for _ in group]) for group in groups)
 
 
 def _on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -259,4 +301,4 @@ def _on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             result = function(*args, **kwargs)
     for tensor in seen:
         tensor._note_changes()
-    return result
+    return next((tensor for tensor in seen if tensor._value is result), result)

@@ -66,6 +66,10 @@ class StepPlanner(PeakPlanner):
     def __init__(self, joint: PlanningGraph, request: StepRequest) -> None:
         super().__init__(joint)
         self._request = request
+        tags = (node.meta.get("recompute") for node in joint.graph.nodes)
+        self._has_checkpoint = (
+            request.is_checkpointed or CheckpointPolicy.PREFER_RECOMPUTE in tags
+        )
         if request.has_limit:
             self.plans_for_peak, joint.keeps_default_plan = True, False
 
@@ -77,6 +81,7 @@ class StepPlanner(PeakPlanner):
         graph = controller.graphs.setdefault(_identity(self.joint), StepGraph(name))
         is_ddp = getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None)
         graph.can_mix &= is_ddp is None and self._request.has_limit
+        graph.has_checkpoint |= self._has_checkpoint
         return graph
 
     def _without_results(self, plan: Plan) -> Plan:

@@ -44,6 +44,8 @@ class StepGraph:
     shared_calls: float = math.inf
     # False if a guard could not tell its calls apart: under a checkpoint, or under DDP.
     can_mix: bool = True
+    # Whether the user has a checkpoint around it, or inside it.
+    has_checkpoint: bool = False
     # Whether its saved tensors exist twice, or outlive their use: under saved-tensor
     # hooks, or retain_graph=True.
     holds_twice: bool = False

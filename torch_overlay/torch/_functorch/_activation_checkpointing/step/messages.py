@@ -6,6 +6,10 @@ from .planning import Evidence, StepPlan
 from .settings import Limit
 
 
+# The least share of the room in which a plan could save enough to be notably faster.
+_WORTH_USING = 0.1
+
+
 def describe_plan(evidence: Evidence, plan: StepPlan, limit: Limit, floor: int) -> str:
     """``floor`` is the least that the first steps need."""
     # If what runs between the calls passes the limit, that has had its own warning.
@@ -30,6 +34,14 @@ def describe_plan(evidence: Evidence, plan: StepPlan, limit: Limit, floor: int) 
         needed = limit.needed_for(max(floor, peak))
         text += f". A limit of '{format_peak_limit(needed)}' would hold this step"
     return f"{text}."
+
+
+def suggest_no_checkpoints(plan: StepPlan) -> None:
+    if plan.peak() < (1 - _WORTH_USING) * plan.target:
+        warn_once(
+            "step_memory_limit leaves room unused, since the script's own gradient "
+            "checkpointing stays. It would be faster with that turned off."
+        )
 
 
 def warn_of_no_graph() -> None:

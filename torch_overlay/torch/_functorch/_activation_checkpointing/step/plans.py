@@ -104,3 +104,5 @@ class Plans:
         if self.limit.is_set and line != self._line:
             self._line = line
             log.warning("%s", line)
+            if any(graph.has_checkpoint for graph in self.graphs.values()):
+                messages.suggest_no_checkpoints(self.current)
