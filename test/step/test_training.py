@@ -221,11 +221,25 @@ def test_a_graph_that_is_first_retained_late(device):
     assert complaints(messages) == []
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_evaluation_is_sliced_to_the_room_that_it_has(device, mode):
+    messages, training = (
+        fill_the_device(device, 6 * MIB),
+        Training(device, whole).steps(3),
+    )
+    for rows in (1024, 8000, 7001):
+        with mode():
+            loss = training.loss(batch := training.batch(rows))
+            parts = [training.blocks(x).square().sum() for x in batch.split(100)]
+        torch.testing.assert_close(loss, sum(parts) / batch.numel())
+    assert complaints(messages) == []
+
+
 def test_an_evaluation_that_passes_the_limit_is_reported(device):
-    messages, training = set_limit(6 * MIB), Training(device, whole).steps(4)
+    messages = set_limit(6 * MIB, activation_memory_slicing=False)
+    training = Training(device, whole).steps(3)
     with torch.no_grad():
-        for rows in (100, 200, 400):
-            training.loss(training.batch(rows))
+        training.loss(training.batch(100))
         assert complaints(messages) == []
         for _ in range(2):
             training.loss(training.batch(8000))

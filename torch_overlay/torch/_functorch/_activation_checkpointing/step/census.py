@@ -103,7 +103,10 @@ def _tracked(is_wanted: Callable[[type], bool]) -> list[Any]:
     make = map(objects.extend, itertools.starmap(gc.get_objects, [()]))
     select = itertools.compress(objects, map(is_wanted, map(type, objects)))
     drop = itertools.starmap(objects.clear, [()])
-    return list(itertools.chain(make, select, drop))[1:-1]  # the two ends are None
+    chained = list(itertools.chain(make, select, drop))
+    found = chained[1:-1]  # the two ends are None
+    chained.clear()  # it may have found itself, and that cycle would keep all alive
+    return found
 
 
 def _with_frozen_objects() -> list[Any]:
