@@ -36,7 +36,7 @@ def train(model, loss_of, steps=3):
 
 
 def lines_if_all_is_the_same(script, limit="1GiB", before_driving=lambda: None):
-    """The driver's lines, and the limit's. ``script`` returns what is to be compared."""
+    """The driver's lines, and the limit's. ``script`` returns what to compare."""
     torch.manual_seed(0)
     expected = script(), torch.rand(1)
     gc.collect()

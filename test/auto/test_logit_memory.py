@@ -71,6 +71,7 @@ def test_the_model_returns_them_beside_its_loss_and_evaluates_first(
             kept[0], loss = run(ids_on(device), True)
             return loss
 
-        return runs[-1], train(model, loss_of), kept[0][:, -1].detach().cpu()
+        trained, last = train(model, loss_of), kept[0][:, -1].detach()
+        return runs[-1], trained, last[0].tolist(), torch.tensor(last.cpu().tolist())
 
     fits(device, script)

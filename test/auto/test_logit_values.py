@@ -56,7 +56,7 @@ def compare(seeds, device):
                 theirs,
                 rtol=0,
                 atol=float(scale) * (1e-5 if script.is_exact else 3e-2),
-                msg=f"seed {seed}: {script.log[:time]}\n{ours}\n{theirs}",
+                msg=f"seed {seed}: {script.log[:time]}",
             )
     assert deferred > 5 * len(seeds)
 

@@ -1,4 +1,4 @@
-"""A model that the script does not compile is compiled by region, and acts as before."""
+"""A model that the script leaves eager is compiled by region, and acts as before."""
 
 import copy
 import pickle
@@ -100,10 +100,11 @@ def test_what_would_be_compiled_without_end_stays_eager(device):
             model[0].calls = f"{model[0].calls}."
             return model(x) / 100
 
-        return fit(device, model, 14, call)
+        first, before = fit(device, model, 17, call), compiles()
+        return first, fit(device, model, 3, call), compiles() - before
 
     lines, _ = lines_if_all_is_the_same(script)
-    assert "compiled again at almost every call" in lines[1] and compiles() < 13
+    assert "compiled again at almost every call" in lines[1]
 
 
 @on_cpu

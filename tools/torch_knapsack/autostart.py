@@ -7,6 +7,8 @@ folder on the import path declares one, and no script or start-up file has to ch
 import hashlib
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -34,8 +36,22 @@ def _build(folder: Path, package: Path) -> None:
         publish(draft, folder)
 
 
+def _check(backend: str) -> None:
+    """Asking torch takes seconds, so the usual names are taken on trust."""
+    if backend not in (DEFAULT_BACKEND, "inductor", "none"):
+        code = "import sys, torch._dynamo; torch._dynamo.lookup_backend(sys.argv[1])"
+        command = [sys.executable, "-c", code, backend]
+        if subprocess.run(command, capture_output=True).returncode:
+            raise KnapsackError(
+                f"torch.compile has no backend {backend!r}; try {DEFAULT_BACKEND}, "
+                "inductor or none",
+                2,
+            )
+
+
 def drive_scripts(backend: str) -> None:
     """From now on, an ``import torch`` here or in a child starts the driver."""
+    _check(backend)
     os.environ[COMPILE_VARIABLE] = backend
     if backend == "none":
         return

@@ -47,14 +47,14 @@ def activate(limit: str | int | None = None, compile: str = DEFAULT_BACKEND) -> 
 
     Raises:
         KnapsackError: An unpatched torch is already imported, or cannot be patched;
-            or ``limit`` is not a limit.
+            or ``limit`` is not a limit, or ``compile`` not a backend.
     """
     variables = limit_variables(None if limit is None else str(limit), "limit")
     shadow.activate()
     if limit is None:
         return
-    os.environ.update(variables)
     drive_scripts(compile)
+    os.environ.update(variables)
     if "torch" in sys.modules:  # and patched, so only its config is out of date
         from torch._functorch import config
 
@@ -107,8 +107,8 @@ def run_with_limit(
         if status == 0 and not stamp.exists():
             print(
                 "torch-knapsack: --limit had no effect, since the command compiled no "
-                "graph with a backward. If it trains, wrap its model in torch.compile, "
-                "with any backend but 'eager'.",
+                "graph with a backward. If it trains, its model must be an nn.Module, "
+                "or be wrapped in torch.compile with any backend but 'eager'.",
                 file=sys.stderr,
             )
     return status if status >= 0 else 128 - status

@@ -27,6 +27,7 @@ _OTHERS = """
     __getitem__ movedim narrow permute select swapaxes t transpose masked_fill where
     log_softmax logsumexp softmax all amax amin any argmax argmin gather max mean min
     sum topk binary_cross_entropy_with_logits cross_entropy kl_div mse_loss nll_loss
+    cpu
 """
 _NAMES = {
     getattr(space, name): (name, space is Tensor)

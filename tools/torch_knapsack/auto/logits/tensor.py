@@ -33,6 +33,7 @@ _FACTS = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
     for space in (torch, Tensor)
     if hasattr(space, name)
 }
+_COPIES = {Tensor.item, Tensor.tolist}
 
 
 def _total(parts: Iterable[Tensor | None]) -> Tensor | None:
@@ -173,7 +174,16 @@ class Deferred(Tensor):
                 self._read()
             else:
                 self._follow(self._value, self)
-                self.recipe = self.hidden = None
+                self._drop_recipe(self._value)
+
+    def _drop_recipe(self, value: Tensor) -> None:
+        """A retained gradient goes on adding up after a change in place."""
+        anchor = self.recipe and self.recipe.anchor
+        if anchor is not None and anchor.retains_grad and value.requires_grad:
+            total = _total(part.grad for part in self._retained())
+            value.retain_grad()
+            value.grad = total
+        self.recipe = self.hidden = None
 
     @property
     def value(self) -> Tensor:
@@ -193,16 +203,10 @@ class Deferred(Tensor):
     def _note_changes(self) -> None:
         """After an op in place, the recipe and the history are those of old values."""
         for member, _ in self._base_tensor()._family():
-            value, recipe = member._value, member.recipe
+            value = member._value
             if value is not None and value._version != member._agreed[1]:
                 if value.grad_fn is not member._first_history:
-                    if (
-                        recipe
-                        and recipe.anchor is not None
-                        and recipe.anchor.retains_grad
-                    ):
-                        value.retain_grad()
-                    member.recipe = member.hidden = None
+                    member._drop_recipe(value)
                 member._follow(member, value)
 
     def _observed(self) -> list[Tensor]:
@@ -251,6 +255,10 @@ class Deferred(Tensor):
             return None
         if self is not None and function is Tensor.register_hook:
             return self._register_hook(args[1])
+        is_unread_view = self is not None and not (self.is_read or self._viewed is None)
+        if is_unread_view and function in _COPIES:
+            # Reading it would compute all of its base, and keep that.
+            return function(computed(args[0].recipe))
         if function is torch.autograd.grad:
             return _gradients(*args, **kwargs)
         if (result := Deferred.recorder(function, args, kwargs)) is not NotImplemented:

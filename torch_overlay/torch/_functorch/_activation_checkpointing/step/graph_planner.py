@@ -10,6 +10,7 @@ import torch
 from torch._guards import CompileContext, TracingContext
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ..graphs.autograd_nodes import in_backward
 from ..graphs.nodes import is_collective
 from ..graphs.planning_graph import PlanningGraph
 from ..graphs.size_ranges import bytes_by_growth, SizeRange
@@ -68,7 +69,9 @@ class StepPlanner(PeakPlanner):
         self._request = request
         tags = (node.meta.get("recompute") for node in joint.graph.nodes)
         self._has_checkpoint = (
-            request.is_checkpointed or CheckpointPolicy.PREFER_RECOMPUTE in tags
+            request.is_checkpointed
+            or CheckpointPolicy.PREFER_RECOMPUTE in tags
+            or in_backward()  # a reentrant checkpoint's first run has no gradients
         )
         if request.has_limit:
             self.plans_for_peak, joint.keeps_default_plan = True, False
