@@ -21,6 +21,19 @@ from .devices import meter
 
 SCRIPTS = ("trainer", "blocks", "breaks", "mixtral", "lora", "ddp", "fsdp2")
 DISTRIBUTED = ("ddp", "fsdp2")
+# Those of ``tutorials.py``, with their limits as multiples of checkpointing's peak.
+TUTORIALS = {
+    "causal_trainer": 0.5,
+    "causal_trainer_checkpointing": 0.5,
+    "gpt_loop": 0.4,
+    "gpt_loop_compiled": 0.4,
+    "own_loss": 0.4,
+    "sft": 0.8,
+    "dpo": 0.8,
+    "diffusion": 0.8,
+    "classifier": 0.9,
+}
+CPU_ONLY = (*DISTRIBUTED, "diffusion")
 
 
 def train(script: str, *options: str, limit: int | None = None) -> dict[str, Any]:
@@ -110,7 +123,7 @@ def row(result: dict[str, Any]) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scripts", nargs="+", default=SCRIPTS)
+    parser.add_argument("--scripts", nargs="+", default=[*SCRIPTS, *TUTORIALS])
     parser.add_argument(
         "--device",
         choices=["cpu", "sim"],
@@ -122,8 +135,8 @@ def main() -> int:
         "--factors",
         nargs="+",
         type=float,
-        default=[1.1],
-        help="the limits, as multiples of the peak of per-block checkpointing",
+        help="the limits, as multiples of the peak of per-block checkpointing; "
+        "by default 1.1, or a tutorial's own",
     )
     parser.add_argument(
         "--budgets",
@@ -137,9 +150,10 @@ def main() -> int:
     results = []
     for backend in args.backends:
         for script in args.scripts:
-            if args.device == "sim" and script in DISTRIBUTED:
+            if args.device == "sim" and script in CPU_ONLY:
                 continue
-            results += measure(script, backend, args.factors, args.budgets, args.device)
+            factors = args.factors or [TUTORIALS.get(script, 1.1)]
+            results += measure(script, backend, factors, args.budgets, args.device)
             save_results(args.out, "steps", results)
     header = ["Script", "Backend", "× checkpointing", "Limit, MiB", "No limit, MiB"]
     header += ["First steps / limit", "Settled / limit", "Redone", "By one budget"]

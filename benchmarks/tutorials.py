@@ -346,15 +346,14 @@ def classifier(options: Options) -> list[float]:
     return losses
 
 
-# Each with its limit, as a share of its peak with every block checkpointed.
-TUTORIALS: dict[Callable[[Options], list[float]], float] = {
-    causal_trainer: 0.5,
-    causal_trainer_checkpointing: 0.5,
-    gpt_loop: 0.4,
-    gpt_loop_compiled: 0.4,
-    own_loss: 0.4,
-    sft: 0.8,
-    dpo: 0.8,
-    diffusion: 0.8,
-    classifier: 0.9,
-}
+TUTORIALS: tuple[Callable[[Options], list[float]], ...] = (
+    causal_trainer,
+    causal_trainer_checkpointing,
+    gpt_loop,
+    gpt_loop_compiled,
+    own_loss,
+    sft,
+    dpo,
+    diffusion,
+    classifier,
+)

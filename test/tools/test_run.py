@@ -100,3 +100,28 @@ def test_a_limit_that_nothing_came_under(tool):
     assert (result.returncode, result.stdout) == (0, "90%\n")
     assert "had no effect" in result.stderr and "torch.compile" in result.stderr
     assert tool("run", "--limit", "1GB", "--", "sh", "-c", "exit 7").returncode == 7
+
+
+IS_DRIVEN = "import torch; print(torch.nn.Module._compiled_call_impl is not None)"
+
+
+def test_a_limit_has_the_models_compiled_unless_that_is_turned_off(tool):
+    def is_driven(*options):
+        return tool("run", *options, "--", "python", "-c", IS_DRIVEN).stdout
+
+    assert is_driven("--limit", "1GiB") == "True\n"
+    assert is_driven("--limit", "1GiB", "--compile", "none") == is_driven() == "False\n"
+
+
+def test_a_backend_is_checked_before_the_command_starts(tool):
+    result = tool("run", "--limit", "1GiB", "--compile", "inducter", "--", "echo", "x")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "no backend 'inducter'" in result.stderr
+
+
+def test_activate_with_a_limit(plain_env):
+    code = f"import torch_knapsack; torch_knapsack.activate(limit='1GiB'); {IS_DRIVEN};"
+    code += "from torch._functorch import config; print(config.step_memory_limit)"
+    command = [sys.executable, "-c", code]
+    result = subprocess.run(command, env=plain_env, capture_output=True, text=True)
+    assert result.stdout == "True\n1GiB\n"

@@ -4,7 +4,7 @@ A *root* is the outermost module of a call. A *region* is a module that is compi
 one graph, such as a transformer's block. A *head* is a linear layer whose result, the
 logits, is much larger than its input. ``dispatch`` sees every call of a module,
 ``survey`` picks a root's regions and heads, ``regions`` runs the former, and ``logits``
-puts off the work of the latter.
+puts off the work of the latter. ``eager`` tells when neither is needed.
 """
 
 import functools

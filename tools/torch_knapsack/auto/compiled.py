@@ -37,7 +37,7 @@ def _private_copy(function: Callable[..., Any]) -> types.FunctionType:
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
-def _updates_its_inputs(module: GraphModule) -> bool:
+def _updates_its_inputs(module: Any) -> bool:
     values = (
         n.meta.get("example_value") for n in module.graph.find_nodes(op="placeholder")
     )

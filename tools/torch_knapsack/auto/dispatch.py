@@ -15,6 +15,7 @@ from torch import nn, Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .compiled import Uncompilable
+from .eager import EagerChoice
 from .logits import heads, running
 from .logits.tensor import Deferred
 from .nested import leaves
@@ -37,6 +38,7 @@ class _Role:
     is_open: bool = False
     # How its last call with gradients ran, which a checkpoint's second run must repeat.
     ran_compiled: bool | None = None
+    choice: EagerChoice = dataclasses.field(default_factory=EagerChoice)
 
 
 class _Calls(threading.local):
@@ -90,6 +92,12 @@ def _fits_eagerly(module: nn.Module, values: list[Any]) -> bool:
     return largest * _EAGER_PEAK < rooms[device]
 
 
+def _bytes_in(values: list[Any]) -> int:
+    """Of the first tensor. Others, such as masks, come and go with the data."""
+    tensors = (v for v in values if isinstance(v, Tensor))
+    return next((t.numel() * t.element_size() for t in tensors), 0)
+
+
 def _why_eager(module: nn.Module, values: list[Any]) -> str | None:
     """An empty reason is not worth a line."""
     if any(type(value) is Deferred for value in values):
@@ -109,7 +117,9 @@ def _run_region(module: nn.Module, role: _Role, /, *args: Any, **kwargs: Any) ->
     if in_backward() and role.ran_compiled is not None:
         reason = None if role.ran_compiled and has_gradients else ""
     else:
-        reason = _why_eager(module, leaves((args, tuple(kwargs.values()))))
+        values = leaves((args, tuple(kwargs.values())))
+        is_eager = has_gradients and role.choice.runs_eagerly(module, _bytes_in(values))
+        reason = "" if is_eager else _why_eager(module, values)
     if has_gradients:
         role.ran_compiled = reason is None
     if reason is None and role.region is not None:
@@ -127,6 +137,12 @@ def _run_region(module: nn.Module, role: _Role, /, *args: Any, **kwargs: Any) ->
             role.is_open = True
             _assign(module, is_open=True)
     return module.forward(*args, **kwargs)
+
+
+def _run_head(module: nn.Module, role: _Role, /, input: Tensor) -> Tensor:
+    if role.choice.runs_eagerly(module, _bytes_in([input])):
+        return module.forward(input)
+    return heads.forward(module, input)
 
 
 class _SwappedForward:
@@ -152,7 +168,7 @@ def _call(module: nn.Module, role: _Role, args: Any, kwargs: Any) -> Any:
     if role.region is not None:
         forward = functools.partial(_run_region, module, role)
     elif not role.is_in_a_block and heads.is_a_head(module):
-        forward = functools.partial(heads.forward, module)
+        forward = functools.partial(_run_head, module, role)
     else:
         return module._call_impl(*args, **kwargs)
     swapped = _SwappedForward(module, forward)

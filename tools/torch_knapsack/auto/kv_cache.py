@@ -46,4 +46,4 @@ def stand_in_for(value: object, block: nn.Module) -> StandIn | None:
     for layer in getattr(value, "layers", ())[index : index + 1]:
         if type(layer).__name__ not in _GROWING_LAYERS or layer.get_seq_length():
             return None
-    return _stand_in_class(kind)()
+    return _stand_in_class(kind)()  # type: ignore[arg-type]

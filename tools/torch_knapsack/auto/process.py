@@ -59,6 +59,16 @@ def limit_and_room(device: torch.device) -> tuple[float, float]:
     return step.limit_and_room(device)
 
 
+def spare_room(device: torch.device) -> tuple[object, float | None]:
+    """What stands for the plan, and how many times over an eager call would fit now.
+
+    The latter is None unless the last steps went as planned.
+    """
+    from torch._functorch._activation_checkpointing.hooks import step
+
+    return step.spare_room(device)
+
+
 class Autocast(NamedTuple):
     """Autocast's setting for one kind of device. With no dtype, it is off."""
 

@@ -178,7 +178,7 @@ class Deferred(Tensor):
 
     def _drop_recipe(self, value: Tensor) -> None:
         """A retained gradient goes on adding up after a change in place."""
-        anchor = self.recipe and self.recipe.anchor
+        anchor = None if self.recipe is None else self.recipe.anchor
         if anchor is not None and anchor.retains_grad and value.requires_grad:
             total = _total(part.grad for part in self._retained())
             value.retain_grad()

@@ -202,6 +202,13 @@ def limit_and_room(device: torch.device) -> tuple[float, float]:
     return limit.target, limit.target - controller.observer.level
 
 
+def spare_room(device: torch.device) -> tuple[object, float | None]:
+    """What stands for the plan, and ``Controller.spare_room``."""
+    if _controller is None or _controller.device != device:
+        return None, None
+    return _controller.plans.eager, _controller.spare_room()
+
+
 @contextlib.contextmanager
 def joining_the_step() -> Iterator[StepRequest | None]:
     """AOTAutograd compiles a graph inside this."""

@@ -127,6 +127,18 @@ class Controller:
         largest = graph.with_headroom(self.plans.history.largest_sizes(graph.name))
         return graph.load(call.sizes) <= graph.load(largest)
 
+    def spare_room(self) -> float | None:
+        """How many times over a call would fit if it ran eagerly, in an eager step.
+
+        None unless the last steps went as planned.
+        """
+        if self.state is not State.SETTLED or (eager := self.plans.eager) is None:
+            return None
+        limit = self.plans.limit
+        if self._boundary.events["forward"] or eager.step > limit.target:
+            return 0
+        return self.room.free() / eager.call if self._read() else 0
+
     # What the hooks report, in the order of a step
 
     def before_guards(self, is_hooked: bool, may_compile: bool = True) -> None:
@@ -252,6 +264,10 @@ class Controller:
                 raise self._out_of_room()
 
     def end_step(self, optimizer: object) -> None:
+        is_eager = self.state is State.SETTLED and not self._boundary.events["forward"]
+        if is_eager and self.has_limit and self._read():
+            self.observer.recount()
+            self.check_peak()
         for call in self._boundary.optimizer_stepped(optimizer):
             self._stop_waiting_for(call)
         self._end_step_if_due()

@@ -21,6 +21,8 @@ _MOST_SCALING = 2
 _LEAST_GAIN = 0.002
 # How much to offload is chosen among this many equal steps.
 _OFFLOAD_STEPS = 256
+# Eager mode is taken to need at most this many times the memory of the richest plans.
+_EAGER_FACTOR = 1.5
 
 
 class Frontier(NamedTuple):
@@ -44,6 +46,13 @@ class Evidence(NamedTuple):
     frontiers: Mapping[str, Frontier]
     # It may have changed since the steps were measured.
     resident: int
+
+
+class EagerNeeds(NamedTuple):
+    """Estimates for a step whose graphs run eagerly instead."""
+
+    step: float  # its peak
+    call: float  # the most that one call adds
 
 
 class StepPlan(NamedTuple):
@@ -81,6 +90,13 @@ class StepPlan(NamedTuple):
         room = eager + linear + max(self.target - peak, 0) / 2
         # The positive root of eager * x**2 + linear * x = room.
         return (math.sqrt(linear**2 + 4 * eager * room) - linear) / (2 * eager)
+
+    def eager_needs(self, evidence: Evidence) -> EagerNeeds:
+        plans = (plan for f in evidence.frontiers.values() for plan in f.plans)
+        call = max((plan.footprint.peak() for plan in plans), default=0)
+        rise = self.sharing().peak_with_calls() + self.moved() - evidence.resident
+        step = evidence.resident + _EAGER_FACTOR * rise
+        return EagerNeeds(step, _EAGER_FACTOR * max(call, 1))
 
     def share_redone(self, frontiers: Mapping[str, Frontier]) -> float:
         """Of the compiled forward's FLOPs."""

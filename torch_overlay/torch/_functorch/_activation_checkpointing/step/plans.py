@@ -9,7 +9,7 @@ from .graphs import StepGraph
 from .history import History
 from .measured import MeasuredStep
 from .observer import Observer
-from .planning import as_running, Evidence, plan_step, StepPlan
+from .planning import as_running, EagerNeeds, Evidence, plan_step, StepPlan
 from .settings import LimitReader
 from .sharing import Share
 
@@ -32,6 +32,7 @@ class Plans:
         self.history = History()
         self.current: StepPlan | None = None
         self.forecast: Forecast | None = None
+        self.eager: EagerNeeds | None = None
         # The resident bytes that the plan allows for.
         self.resident = 0
         # What the first steps and their evaluations take, so far as that is known.
@@ -76,7 +77,7 @@ class Plans:
             else:
                 graph.give_up_share()
         observer.offloader.allowance, self.resident = plan.allowance, evidence.resident
-        self.confirmed_by = None
+        self.confirmed_by, self.eager = None, plan.eager_needs(evidence)
         history.planned()
         self._adopt(plan)
         is_new = plan.moved() or any(g.awaits_compile() for g in self.graphs.values())
