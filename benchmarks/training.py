@@ -193,8 +193,9 @@ def main() -> None:
     parser.add_argument("--report", help="a folder for the report on the step")
     run = Run(parser.parse_args())
     config.activation_memory_budget = run.args.budget
-    config.activation_memory_report_dir = run.args.report  # type: ignore[attr-defined]
-    config.activation_memory_report_step = bool(run.args.report)  # type: ignore[attr-defined]
+    if run.args.report:  # all else runs on a stock torch too
+        config.activation_memory_report_dir = run.args.report  # type: ignore[attr-defined]
+        config.activation_memory_report_step = True  # type: ignore[attr-defined]
     device = sim if run.args.device == "sim" else meter
     if run.args.device == "sim":
         os.environ["ACCELERATE_TORCH_DEVICE"] = "sim"
