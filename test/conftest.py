@@ -15,6 +15,8 @@ if make_patches.main(["--check"]):
 # Every test imports the patched torch, whatever is installed.
 torch_knapsack.activate()
 
+# Many tests start a process, which would otherwise compile the patched files again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Each core has a worker, whose time a spinning OpenMP thread would take.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Scalar kernels need no probes for vector instructions, and compile sooner.
@@ -65,5 +67,5 @@ def pytest_pyfunc_call(pyfuncitem):
 
     if reason := why_unavailable(device):
         pytest.skip(reason)
-    run_isolated(functools.partial(pyfuncitem.obj, **arguments), device)
+    run_isolated(functools.partial(pyfuncitem.obj, **arguments), device, ["pytest"])
     return True

@@ -9,8 +9,9 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import subprocess
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 from unittest import mock
@@ -21,11 +22,6 @@ from . import meter, sim
 
 
 T = TypeVar("T")
-# Slow to import, and imported by the first compile.
-_PRELOADED = [
-    *("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.lowering"),
-    *("networkx", "torch._functorch._activation_checkpointing.step_limit"),
-]
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
@@ -82,10 +78,17 @@ def _child(pipe: Connection, function: Callable[..., Any], device: Device) -> No
         pipe.send((None, traceback.format_exc()))
 
 
-def run_isolated(function: Callable[[Device], T], device: str) -> T:
-    """``function`` must be picklable. If it raises, this raises with its traceback."""
-    _CONTEXT.set_forkserver_preload(_PRELOADED)
-    with mock.patch.dict(os.environ, meter.environment()):
+def run_isolated(
+    function: Callable[[Device], T], device: str, preload: Sequence[str] = ()
+) -> T:
+    """``function`` must be picklable. If it raises, this raises with its traceback.
+
+    The first call can name more modules to ``preload``.
+    """
+    _CONTEXT.set_forkserver_preload([*preload, f"{__package__}.preload"])
+    # The server does not get this process's import path before it preloads.
+    path = os.pathsep.join(sys.path)
+    with mock.patch.dict(os.environ, meter.environment(), PYTHONPATH=path):
         multiprocessing.forkserver.ensure_running()
     ours, theirs = _CONTEXT.Pipe()
     child = _CONTEXT.Process(target=_child, args=(theirs, function, Device(device)))

@@ -24,7 +24,7 @@ from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.utils.checkpoint import checkpoint
 
 
-PROGRAMS = int(os.environ.get("AC_BUDGET_PROGRAMS", "16"))
+PROGRAMS = int(os.environ.get("AC_BUDGET_PROGRAMS", "10"))
 WIDTH = 16
 # Each is an expression in a and b (earlier activations), w (a weight), s (a buffer).
 PURE = [

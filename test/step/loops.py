@@ -190,7 +190,9 @@ def fill_the_device(device, limit):
 
 def complaints(messages):
     """Those that a run with no trouble does not get."""
-    return [m for m in messages if not re.search("planned a peak|turned on|faster", m)]
+    return [
+        m for m in messages if not re.search("planned a peak|turned on|room unused", m)
+    ]
 
 
 def assert_fills(peak, limit, unused=0.15):

@@ -308,7 +308,7 @@ def test_a_step_that_ends_late_keeps_its_plans_for_a_checkpoint(device):
         metric = training.loss(x)
         training.update()
         del metric
-    assert "planned a peak" in messages[-1]
+    assert complaints(messages) == [] and any("planned a peak" in m for m in messages)
 
 
 def test_a_limit_that_is_changed_later(device):
