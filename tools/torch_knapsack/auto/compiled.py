@@ -22,9 +22,12 @@ _DYNAMO_SETTINGS = {
     "optimize_ddp": False,
     # The copies of a block may each differ in some number.
     "recompile_limit": 256,
-    # Python code inside a checkpoint then runs once, and not again in the backward.
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
 }
+# Python code inside a checkpoint then runs once, and not again in the backward.
+# Torch 2.9 has no such setting, and leaves a checkpoint with side effects uncompiled.
+_RUN_ONCE = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+if hasattr(torch._dynamo.config, _RUN_ONCE):
+    _DYNAMO_SETTINGS[_RUN_ONCE] = True
 
 
 class Uncompilable(Exception):
