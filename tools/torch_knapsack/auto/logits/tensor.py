@@ -33,6 +33,8 @@ _FACTS = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
     for space in (torch, Tensor)
     if hasattr(space, name)
 }
+# FSDP2 asks it of every output.
+_BASE = vars(TensorBase)["_base"].__get__
 _COPIES = {Tensor.item, Tensor.tolist}
 
 
@@ -246,6 +248,8 @@ class Deferred(Tensor):
         if self is not None and not self.is_read and function in _FACTS:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
+        if self is not None and not self.is_read and function == _BASE:
+            return None if self._viewed is None else self._base_tensor()
         fact = _GRADIENT_FACTS.get(function)
         if self is not None and fact and (self._retained() or not self.is_read):
             return fact(self._retained())
