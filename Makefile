@@ -4,7 +4,7 @@ RELEASES := 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-releases lint patches clean check-cuda
+.PHONY: demo test test-models test-releases lint patches clean check-cuda
 .PHONY: bench bench-peak bench-limits bench-steps bench-slicing bench-time bench-long-runs
 
 demo: patches $(VENV)/.has-test
@@ -12,6 +12,9 @@ demo: patches $(VENV)/.has-test
 
 test: patches $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 $(ARGS)
+
+test-models: $(VENV)/.has-models
+	$(MAKE) test ARGS=test/auto/test_libraries.py
 
 test-releases: patches $(VENV)/.has-test
 	$(BIN)/python tools/check_releases.py $(RELEASES)

@@ -35,12 +35,18 @@ def train(model, loss_of, steps=3):
     return torch.tensor(losses), {k: v.cpu() for k, v in model.state_dict().items()}
 
 
-def lines_if_all_is_the_same(script, limit="1GiB", before_driving=lambda: None):
-    """The driver's lines, and the limit's. ``script`` returns what to compare."""
+def lines_if_all_is_the_same(script, limit="1GiB", capped=None):
+    """The driver's lines, and the limit's. ``script`` returns what to compare.
+
+    ``limit`` may be a function, which is called after the first run. It also becomes
+    the size of the device ``capped``.
+    """
     torch.manual_seed(0)
     expected = script(), torch.rand(1)
     gc.collect()
-    before_driving()
+    limit = limit() if callable(limit) else limit
+    if capped is not None:
+        capped.resize(limit)
     messages = set_limit(limit)
     auto.install("aot_eager")
     torch.manual_seed(0)

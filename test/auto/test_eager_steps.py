@@ -26,9 +26,7 @@ def runs(device, change, limit=LIMIT, is_capped=True):
         is_eager.clear()
         return train(model, loss_of, LATE + 2)
 
-    _, messages = lines_if_all_is_the_same(
-        script, limit, lambda: is_capped and device.resize(limit)
-    )
+    _, messages = lines_if_all_is_the_same(script, limit, device if is_capped else None)
     return is_eager, complaints(messages)
 
 

@@ -27,9 +27,7 @@ class Model(nn.Module):
 
 def fits(device, script):
     assert 4 * TOKENS[0] * TOKENS[1] * WORDS > LIMIT
-    lines, messages = lines_if_all_is_the_same(
-        script, LIMIT, lambda: device.resize(LIMIT)
-    )
+    lines, messages = lines_if_all_is_the_same(script, LIMIT, device)
     assert complaints(messages) == [] and not any("eager," in line for line in lines)
 
 

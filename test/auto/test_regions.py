@@ -1,15 +1,17 @@
 """A model that the script leaves eager is compiled by region, and acts as before."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 from driving import Block, lines_if_all_is_the_same, stack, train
-from loops import compiles, complaints, mlps
+from loops import compiles, complaints, mlps, needs_offloading
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.tutorials import Bottleneck
 from torch_knapsack.auto.survey import describe, survey
 
 
@@ -184,6 +186,30 @@ def test_running_statistics_inside_a_checkpoint_are_updated_as_often(device):
 
 
 @on_cpu
+@needs_offloading
+def test_a_classifier_with_batch_norm_goes_below_checkpointing(device):
+    def script(checkpoints=False):
+        blocks = nn.Sequential(*(Bottleneck(32, 8, 1) for _ in range(4)))
+        for block in blocks if checkpoints else ():
+            block.forward = functools.partial(
+                checkpoint, block.forward, use_reentrant=False
+            )
+        top = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
+        model = nn.Sequential(nn.Conv2d(3, 32, 1), blocks, *top).to(device.name)
+
+        def loss_of(step):
+            images, labels = torch.randn(8, 3, 32, 32), torch.randint(10, (8,))
+            scores = model(images.to(device.name))
+            return nn.functional.cross_entropy(scores, labels.to(device.name))
+
+        return train(model, loss_of, 4)
+
+    script(checkpoints=True)
+    limit = int(0.9 * device.take_peak())
+    _, messages = lines_if_all_is_the_same(script, limit, device)
+    assert complaints(messages) == []
+
+
 def test_several_models_in_one_step(device):
     def script():
         student, teacher = stack(device), stack(device, count=2).eval()

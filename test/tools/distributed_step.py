@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import os
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from ac_budget_utils import record_graphs  # noqa: E402
 
 from benchmarks.devices import meter  # noqa: E402
+from torch_knapsack import auto  # noqa: E402
 
 
 LIMIT = int(3.8 * 2**20)
@@ -172,6 +174,52 @@ def check_step_limit():
     )
 
 
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(16, 128), torch.nn.Linear(128, 16)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+def wrapped_training(wrapper):
+    """The losses and the peak of a script that compiles nothing."""
+    torch.manual_seed(0)
+    blocks = [Block() for _ in range(4)]
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(1024, 16), *blocks, torch.nn.Linear(16, 1024)
+    )
+    if wrapper == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        mesh = dist.init_device_mesh("cpu", (2,))
+        for module in (*blocks, model):
+            fully_shard(module, mesh=mesh)
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.5), []
+    ids = torch.randint(1024, (2, 1024))[dist.get_rank()]
+    gc.collect()
+    meter.take_peak()
+    for _ in range(4):
+        (loss := torch.nn.functional.cross_entropy(model(ids), ids)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, meter.take_peak()
+
+
+def check_scripts_that_do_not_compile():
+    """The logits alone take more than the limit. This must come last."""
+    eager = {wrapper: wrapped_training(wrapper) for wrapper in ("ddp", "fsdp2")}
+    auto.install("aot_eager")
+    for wrapper, (want, eager_peak) in eager.items():
+        torch._dynamo.reset()
+        with config.patch(step_memory_limit=LIMIT):
+            got, peak = wrapped_training(wrapper)
+        torch.testing.assert_close(got, want, rtol=1e-5, atol=0)
+        assert peak <= LIMIT < eager_peak / 3, (wrapper, peak, eager_peak)
+
+
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
 all_gather_object = outside_the_python_dispatcher(dist.all_gather_object)
 with mock.patch.object(dist, "all_gather_object", all_gather_object):
@@ -184,5 +232,6 @@ for wrapper in ("ddp", "fsdp2"):
         check(wrapper, solver, float(budget))
         if dist.get_rank() == 0:
             print("ok", wrapper, setting, flush=True)
+check_scripts_that_do_not_compile()
 dist.barrier()
 os._exit(0)  # gloo's threads can abort the interpreter as it shuts down

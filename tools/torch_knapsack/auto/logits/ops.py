@@ -107,7 +107,7 @@ def _on_fake_tensors(call: _Call) -> Outcome | None:
     with FakeTensorMode(), torch.no_grad():
         args, kwargs = mapped(fake, call.arguments)
         try:
-            result = call.op._replace(keeps_gradient=True)(args, kwargs)
+            result = call.op._replace(keeps_gradient=True).run(args, kwargs)
         except Exception:  # the real op will raise it, or else needs real values
             return None
     if not isinstance(result, Tensor):

@@ -47,7 +47,8 @@ class Op(NamedTuple):
     keeps_gradient: bool
     autocast: Autocast
 
-    def __call__(self, args: Any, kwargs: Any) -> Any:
+    # Not ``__call__``, which Dynamo cannot trace on a named tuple in torch 2.9.
+    def run(self, args: Any, kwargs: Any) -> Any:
         device, dtype = self.autocast
         if dtype is None:
             result = self._plainly(args, dict(kwargs))
@@ -140,7 +141,7 @@ def run_steps(
     """The last step's result. The gradient of a step with an anchor goes there."""
     results: list[Any] = []
     for step in steps:
-        result = step.op(*_filled(step.arguments, inputs, results))
+        result = step.op.run(*_filled(step.arguments, inputs, results))
         if len(results) in anchors:
             result = result.detach() + anchors[len(results)]
         results.append(result)

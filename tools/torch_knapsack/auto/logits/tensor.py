@@ -160,7 +160,7 @@ class Deferred(Tensor):
             else:  # views share their memory, as they would have
                 (_, *args), kwargs = recipe.arguments
                 with plain_modes(recipe.op.autocast.device, True):
-                    value = recipe.op((viewed._value, *args), kwargs)
+                    value = recipe.op.run((viewed._value, *args), kwargs)
                     member._is_joined = recipe.watch.is_observed
                     value = joined(value, recipe) if member._is_joined else value
             member._value, member._agreed = value, (member._agreed[0], value._version)

@@ -71,15 +71,17 @@ class Room:
 
     def keep_allowance(self, args: Iterable[object]) -> None:
         """Offload what eager code has saved before a call, beyond what may stay."""
-        observer, offloader = self._observer, self._observer.offloader
-        if not self._may_offload:
-            return
-        if self._plans.current is None:
+        offloader = self._observer.offloader
+        if self._may_offload and self._plans.current is None:
             offloader.allowance = min(
                 offloader.allowance, FIRST_EAGER_SHARE * self.free()
             )
+        self._offload_past_allowance(args)
+
+    def _offload_past_allowance(self, args: Iterable[object] = ()) -> None:
+        observer, offloader = self._observer, self._observer.offloader
         # A measured step has to learn how much could be offloaded.
-        if observer.recorder or offloader.allowance < math.inf:
+        if self._may_offload and (observer.recorder or offloader.allowance < math.inf):
             observer.level -= offloader.make_room(args)
 
     def _offload(self, size: int, args: Iterable[object] = ()) -> None:
@@ -107,6 +109,8 @@ class Room:
     def before_backward(
         self, call: Call, tangents: Iterable[object], is_planned: bool
     ) -> None:
+        # The last forward's input can be moved only now that the script has let it go.
+        self._offload_past_allowance()
         if self._is_covered(is_planned) or not self._may_offload:
             return
         observer, peak = self._observer, call.footprint.backward
