@@ -106,7 +106,7 @@ def row(result: dict[str, Any]) -> list[str]:
     cells = [result["script"], result["backend"], f"{result['factor']:g}"]
     cells += [f"{size / 2**20:.1f}" for size in (limit, max(free["peaks"]))]
     if "failure" in result:
-        return [*cells, "out of memory", *[""] * 6]
+        return [*cells, "failed", *[""] * 6]
     peaks = result["peaks"]
     drift = max(abs(a / b - 1) for a, b in zip(result["losses"], free["losses"]))
     return [

@@ -174,6 +174,22 @@ def test_the_scripts_own_checkpointing_stays(device, place):
     assert "faster with that turned off" in messages[-1]
 
 
+class Attending(Checkpointing):
+    def forward(self, x):
+        def body(x):
+            heads = self.inner(x).view(1, 2, -1, 8)
+            attended = nn.functional.scaled_dot_product_attention(heads, heads, heads)
+            return attended.reshape(x.shape)
+
+        return checkpoint(body, x, use_reentrant=False)
+
+
+@pytest.mark.only_on("sim")
+def test_random_ops_inside_a_checkpoint_where_pytorch_cannot_replay_them(device):
+    lines, _ = lines_if_all_is_the_same(lambda: fit(device, stack(device, Attending)))
+    assert not any("stays eager" in line for line in lines), lines
+
+
 @on_cpu
 def test_running_statistics_inside_a_checkpoint_are_updated_as_often(device):
     def script():

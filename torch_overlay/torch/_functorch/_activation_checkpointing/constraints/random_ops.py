@@ -7,6 +7,7 @@ under Inductor it changes the forward's own numbers: a wrapped op loses its lowe
 and its layout constraints. Inductor reduces most random ops to tiny seeds anyway.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from .base import Constraint, SavedValues
 
 # The size of a generator's state: a Mersenne twister, or a Philox seed and offset.
 _CPU_STATE_BYTES, _PHILOX_STATE_BYTES = 5056, 16
+# On any other device, such as MPS, ``run_and_save_rng_state`` raises.
+_DEVICES_THAT_REPLAY = {"cpu", "cuda", "hpu", "xpu"}
 
 
 def _has_tag(target: Any) -> bool:
@@ -58,14 +61,18 @@ def is_random(node: Node) -> bool:
     ) or any(is_random(inner) for graph in subgraphs(node) for inner in graph.nodes)
 
 
+def _devices(node: Node) -> set[str]:
+    results = pytree.tree_leaves(node.meta.get("val"))
+    return {r.device.type for r in results if isinstance(r, torch.Tensor)}
+
+
 def replay_state_bytes(node: Node, inductor: bool) -> int | None:
     """The bytes of state to replay this op, or None if its results must be saved."""
-    if not _has_tag(node.target):
+    if not _has_tag(node.target) or _devices(node) - _DEVICES_THAT_REPLAY:
         return None
     if _argument(node.target, node.args, node.kwargs, "generator") is not None:
         return None
-    results = pytree.tree_leaves(node.meta.get("val"))
-    on_cpu = all(r.device.type == "cpu" for r in results if isinstance(r, torch.Tensor))
+    on_cpu = _devices(node) <= {"cpu"}
     state = _CPU_STATE_BYTES if on_cpu else _PHILOX_STATE_BYTES
     if must_recompute(node):
         return state  # the user's checkpoint replays it, as it does by default
@@ -103,6 +110,12 @@ class RandomOps(Constraint):
     def prepare(self, joint: JointGraph) -> None:
         if joint.keeps_default_plan:
             return
+        # A checkpoint has every op with the tag replayed, even one that draws nothing.
+        for node in filter(must_recompute, joint.graph.nodes):
+            if _has_tag(node.target) and _devices(node) - _DEVICES_THAT_REPLAY:
+                results = (u for u in node.users if u.target is operator.getitem)
+                for part in (node, *results):
+                    part.meta.pop("recompute", None)
         # An op that only the backward reads could run in either pass. Moving it would
         # shift every later draw, so it stays where the default plan has it.
         if movable := list(filter(is_random, joint.node_info.unclaimed_nodes)):
