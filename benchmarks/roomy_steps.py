@@ -25,13 +25,15 @@ def main() -> None:
     parser.add_argument("--scripts", nargs="+", default=eager_scripts)
     parser.add_argument("--factor", type=float, default=2, help="× eager mode's peak")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", choices=["cpu", "sim"], default="cpu")
     args, rows = parser.parse_args(), []
+    options = "--steps", "24", "--device", args.device
     for script in args.scripts:
         ratios = []
         for _ in range(args.rounds):
-            free = train(script, "--steps", "24")
+            free = train(script, *options)
             limit = int(args.factor * max(free["peaks"]))
-            limited = train(script, "--steps", "24", limit=limit)
+            limited = train(script, *options, limit=limit)
             ratios.append(_settled(limited) / _settled(free))
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         share = f"{limited['peaks'][-2] / free['peaks'][-2]:.2f}"

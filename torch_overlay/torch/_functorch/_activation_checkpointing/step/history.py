@@ -114,14 +114,5 @@ class History:
 
         Only a cautious answer counts a step with a compile, and what it took just once.
         """
-        return max(
-            (
-                sample.outside - step.resident
-                for step in self.measured[-1:]
-                if is_cautious or not step.has_compile
-                for moment, samples in step.samples.items()
-                for sample in samples
-                if moment.graphs()
-            ),
-            default=0,
-        )
+        steps = (s for s in self.measured[-1:] if is_cautious or not s.has_compile)
+        return max((step.eager_rise for step in steps), default=0)

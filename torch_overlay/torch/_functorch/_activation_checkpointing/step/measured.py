@@ -1,5 +1,6 @@
 """A measured step, as plain data that can be pickled. Graphs appear by name."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -55,6 +56,13 @@ class MeasuredStep:
     inference: set[tuple[Waiting, str]] = field(default_factory=set)
     # The most that one line of eager code allocated, and that line, if it was traced.
     largest_line: tuple[int, str] = (0, "")
+
+    @functools.cached_property
+    def eager_rise(self) -> int:
+        """The most that it adds beside its compiled calls. Ask once it has ended."""
+        busy = (samples for moment, samples in self.samples.items() if moment.graphs())
+        sizes = (sample.outside for samples in busy for sample in samples)
+        return max(sizes, default=self.resident) - self.resident
 
     def add(self, moment: Moment, sample: Sample) -> None:
         """Of the samples that scale alike, only the fullest is kept."""
