@@ -3,6 +3,7 @@ import pickle
 from collections import Counter
 
 from torch._functorch._activation_checkpointing.memory_model.plan import Footprint, Plan
+from torch._functorch._activation_checkpointing.step.choosing import plan_step
 from torch._functorch._activation_checkpointing.step.measured import (
     MeasuredStep,
     Moment,
@@ -11,7 +12,6 @@ from torch._functorch._activation_checkpointing.step.measured import (
 from torch._functorch._activation_checkpointing.step.planning import (
     Evidence,
     Frontier,
-    plan_step,
 )
 from torch._functorch._activation_checkpointing.step.sharing import Share
 from torch.testing._internal.common_utils import run_tests, TestCase

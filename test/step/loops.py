@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.step.offload import CAN_OFFLOAD
+from torch._functorch._activation_checkpointing.step.blocks import CAN_OFFLOAD
 from torch.utils.checkpoint import checkpoint
 
 

@@ -129,8 +129,8 @@ def _at_exit() -> None:
     controller.check_peak("The run")
     controller.observer.meter.stop()
     controller.keep_unfinished_step()
-    if controller.plans.current is None and controller.plans.history.measured:
-        write_step_report(controller.plans, as_running(controller.plans.evidence(), 0))
+    if (plans := controller.plans).current is None and plans.history.measured:
+        write_step_report(plans, as_running(plans.evidence(), plans.limit.size))
     error = getattr(sys, "last_value", None)
     if not controller.has_limit or isinstance(error, StepLimitError):
         return
@@ -186,6 +186,25 @@ def _controller_for(device: torch.device) -> Controller | None:
     _controller = Controller(device, settings, write_step_report)
     _watch_the_process()
     return _controller
+
+
+def can_limit(device: torch.device) -> bool:
+    """Whether the step could be on ``device``, for all that is known so far."""
+    if _controller is not None:
+        return _controller.device == device
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return device.type == (accelerator or torch.device("cpu")).type != "mps"
+
+
+def controller_on(device: torch.device) -> Controller | None:
+    """An optimizer may step before anything is compiled, to make its state for a load."""
+    if _controller is None and config.step_memory_limit is not None:
+        return _controller_for(device) if can_limit(device) else None
+    return _controller if can_limit(device) else None
+
+
+def is_watching() -> bool:
+    return _controller is not None
 
 
 def limit_and_room(device: torch.device) -> tuple[float, float]:

@@ -5,8 +5,8 @@ from typing import Any
 from torch._functorch import config
 
 from ..peak_limit import format_peak_limit, parse_peak_limit
-from ..step.census import take_census
-from ..step.planning import plan_step, StepPlan
+from ..step.choosing import plan_step
+from ..step.planning import StepPlan
 from ..step.plans import Plans
 from ..step.refusal import break_down
 from ..warn import logging_failure
@@ -40,7 +40,6 @@ def _describe(plans: Plans, plan: StepPlan) -> dict[str, Any]:
         sizes.append({"limit": text, "limit_bytes": limit, **totals(fitted)})
     shapes = {graph.name: graph.input_shapes for graph in plans.graphs.values()}
     step = plans.confirmed_by or evidence.steps[-1]
-    census = take_census(plans.observer.device.type)
     return {
         "device": str(plans.observer.device),
         "limit_bytes": plans.limit.size if plans.limit.is_set else None,
@@ -48,7 +47,7 @@ def _describe(plans: Plans, plan: StepPlan) -> dict[str, Any]:
         "steps": plans.history.steps,
         "measured_peak_bytes": step.peak,
         "plan": totals(plan),
-        "breakdown": break_down(evidence, plan, census)._asdict(),
+        "breakdown": break_down(evidence, plan, plans.observer)._asdict(),
         "graphs": [
             {
                 "graph": name,

@@ -20,6 +20,8 @@ from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
 )
 
+from .link import is_on_host
+
 
 # Some versions of Python freeze up to this many objects of their own.
 _FROZEN_BY_PYTHON = 5000
@@ -53,7 +55,7 @@ def storages_of(
                 parts = (getattr(tensor, n) for n in tensor.__tensor_flatten__()[0])
                 found.update(storages_of(parts, device))
             elif (storage := tensor.untyped_storage()).device.type == device:
-                found[storage.data_ptr()] = storage
+                found[0 if is_on_host(storage) else storage.data_ptr()] = storage
     found.pop(0, None)
     return found
 
@@ -159,7 +161,8 @@ def take_census(device: str) -> Census:
         total = sum(storage.nbytes() for storage in storages.values())
         total += sum(_bucket_bytes(m, device) for m in objects if hasattr(m, "reducer"))
         optimizers = [o for o in objects if isinstance(o, torch.optim.Optimizer)]
-        state = [list(getattr(o, "state", {}).values()) for o in optimizers]
+        state = [s for o in optimizers for s in getattr(o, "state", {}).values()]
+        state = [list(dict.values(s)) if isinstance(s, dict) else s for s in state]
         return Census(
             total,
             bytes_of(parameters, device),

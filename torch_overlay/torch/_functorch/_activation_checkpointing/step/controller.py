@@ -9,19 +9,19 @@ import torch
 
 from ..graphs.autograd_nodes import in_backward
 from . import messages, refusal
-from .allocator import has_room
 from .boundary import StepBoundary
 from .errors import is_out_of_memory, StepLimitError
 from .graphs import Call, Compile
 from .history import History
+from .link import moving_frees_memory
 from .observer import Observer
-from .optimizers import needs_of
 from .planning import StepPlan
 from .plans import Plans
 from .recorder import Event, Recorder
 from .room import Room
 from .settings import LimitReader
 from .states import Cause, State, TRANSITIONS
+from .updates import Updates
 
 
 log = logging.getLogger(__name__)
@@ -45,13 +45,15 @@ class Controller:
         report: Callable[[Plans, StepPlan], None],
     ) -> None:
         self.device, self.settings, self.state = device, settings, State.LEAN
-        self.observer, self._boundary = Observer(device), StepBoundary()
+        may_offload = bool(settings["step_memory_offload"]) and moving_frees_memory(
+            device
+        )
+        self.observer, self._boundary = Observer(device, may_offload), StepBoundary()
         self.observer.find_parameters()
         limit, reserve = settings["step_memory_limit"], settings["step_memory_reserve"]
         self.plans = Plans(self.observer, LimitReader(limit, reserve, device), report)
-        self.room = Room(
-            self.plans, self._boundary, bool(settings["step_memory_offload"])
-        )
+        self.room = Room(self.plans, self._boundary, may_offload)
+        self.updates = Updates(self.plans)
         self.has_limit, self.graphs = limit is not None, self.plans.graphs
         # Whether any backward has kept its graph for another.
         self.retains_graphs = False
@@ -81,7 +83,9 @@ class Controller:
         if is_read and not (boundary.calls or in_backward()):
             self.check_peak()
             if not boundary.events["forward"]:
-                self._resident = self.observer.level
+                self._resident = (
+                    self.observer.level + self.observer.store.count().parked
+                )
         return is_read
 
     def _is_expected(self, graph: str | None, is_read: bool) -> bool:
@@ -94,9 +98,8 @@ class Controller:
         if not is_read:  # go by what is known to be held
             gradients = self.observer.gradient_bytes() if in_backward() else 0
             is_grown = self._resident > self.plans.resident + forecast.slack
-            return not is_grown and forecast.expects(
-                waiting, graph, self._resident + gradients
-            )
+            level = self._resident - self.observer.store.count().parked + gradients
+            return not is_grown and forecast.expects(waiting, graph, level)
         if not forecast.expects(waiting, graph, self.observer.level):
             self.observer.recount()
         return forecast.expects(waiting, graph, self.observer.level)
@@ -147,6 +150,8 @@ class Controller:
         if not in_backward():
             self.observer.offloader.bring_back()  # if a backward has failed to
         self._end_step_if_due()
+        if not (self._boundary.events["forward"] or in_backward()):
+            self.room.settle_state()
         is_read = self._read()
         if may_compile and not torch.is_grad_enabled():
             self.room.retire_inference_compiles()
@@ -179,7 +184,7 @@ class Controller:
             is_planned = self._is_expected(graph.name, is_read) and self._admits(call)
             if not is_planned:
                 self._surprise()
-            self.room.before_forward(call.footprint.peak(), args, is_planned)
+            self.room.before_forward(call, args, is_planned)
             if self.state is State.LEAN and self.has_limit:
                 self._warn_if_no_step_ends()
         self.mark("forward", call)
@@ -195,8 +200,10 @@ class Controller:
             self._surprise()
         if self._boundary.calls:
             self.room.keep_allowance(args)
-            self.room.before_forward(peak, args, self.state.runs_the_plan)
+            self.room.before_inference(peak, args, self.state.runs_the_plan)
             self.observer.mark("other", None)
+        elif self.has_limit:
+            self.room.park(self.observer.level + peak - self.plans.limit.target)
 
     def after_inference(self, peak: int) -> None:
         # Anything above this would be a library's one-time trial of its algorithms.
@@ -228,6 +235,8 @@ class Controller:
             self.room.after_backward(tensors, self.state.runs_the_plan)
         self._boundary.note(event, call)
         self.observer.mark(event, call, tensors)
+        if event == "returned" and not call.is_recompute:
+            self.room.after_forward(call, tensors)
         if event == "returned" and self.state is State.SURPRISED:
             self.observer.read()  # a CPU cannot be read once the backward has started
         # After a graph break, guards run with no call of ``before_guards``.
@@ -255,13 +264,18 @@ class Controller:
     def before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.observer.optimizers.add(optimizer)
         self.observer.offloader.bring_back()
-        if self.state is State.LEAN and self.has_limit and self.graphs:
-            state, temporaries, is_certain = needs_of(optimizer, self.device, True)
-            size = (state + temporaries) * (is_certain and self.observer.read())
-            # To run out in the middle of its step would leave the update half done.
-            is_over = size and self.observer.level + size > self.plans.limit.size
-            if is_over and not has_room(self.device, self.observer.level, size):
-                raise self._out_of_room()
+
+    def update(
+        self, optimizer: torch.optim.Optimizer, step: Callable[..., object]
+    ) -> bool:
+        """As ``Updates.run``, unless the first steps have to be refused."""
+        self.observer.optimizers.add(optimizer)
+        self.observer.gradients_changed()
+        # To run out in the middle of its step would leave the update half done.
+        is_early = self.state is State.LEAN and self.has_limit and self.graphs
+        if is_early and self.updates.lacks_room(optimizer):
+            raise self._out_of_room()
+        return self.updates.run(optimizer, step)
 
     def end_step(self, optimizer: object) -> None:
         is_eager = self.state is State.SETTLED and not self._boundary.events["forward"]
@@ -345,7 +359,8 @@ class Controller:
         plans, observer = self.plans, self.observer
         if not self._boundary.events["backward"]:
             # The forward is not over, and its rest may add twice as much again.
-            peak += 2 * max(observer.level - self._resident, 0)
+            level = observer.level + observer.store.count().parked
+            peak += 2 * max(level - self._resident, 0)
         error = refusal.estimated(observer, plans.limit, peak, plans.floor, details)
         self._start_again()
         return error
@@ -357,5 +372,5 @@ class Controller:
         self._boundary.reset()
         self.observer.read()
         self.observer.recorder, self.observer.peak = Recorder(), 0
-        self.observer.offloader.allowance = math.inf
+        self.observer.offloader.allowance = self.observer.store.allowance = math.inf
         self.plans.history, self.plans.floor = History(), 0

@@ -35,6 +35,8 @@ _CAUTION = 0.4
 _LEAN_GROWTH = 2
 # With room for batches this many times as large, the default plan needs no checking.
 _AMPLE_GROWTH = 1.5
+# A graph's real plan may move this many times the bytes that its share was priced for.
+_MORE_MOVED = 1.2
 
 
 @dataclass
@@ -81,7 +83,8 @@ class StepPlanner(PeakPlanner):
         names = [graph.name.split("#")[0] for graph in controller.graphs.values()]
         if name in names:  # under DDP, one compile makes several graphs
             name += f"#{names.count(name)}"
-        graph = controller.graphs.setdefault(_identity(self.joint), StepGraph(name))
+        new = StepGraph(name, can_move=controller.room.may_offload)
+        graph = controller.graphs.setdefault(_identity(self.joint), new)
         is_ddp = getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None)
         graph.can_mix &= is_ddp is None and self._request.has_limit
         graph.has_checkpoint |= self._has_checkpoint
@@ -163,15 +166,18 @@ class StepPlanner(PeakPlanner):
         sizes: Sizes,
     ) -> Compile:
         space, sharing = self._plan_at(controller, sizes), step_plan.sharing()
-        mix = step_plan.shares[graph.name].mix
-        excess_of = sharing.excess(graph.name, True, mix)
+        planned, mix, moves = step_plan.shares[graph.name]
+        excess_of = sharing.excess(graph.name, True, mix, moves)
         calls = (
             sharing.other_calls(graph.name),
             0 if space.returns_a_loss() else MANY_CALLS,
         )
 
         def excess(footprint: Footprint) -> int:
-            return excess_of(graph.charged(footprint))
+            over = excess_of(graph.charged(footprint))
+            # Bytes that are moved take no room, but more of them would take more time.
+            more = footprint.held - int(_MORE_MOVED * planned.footprint.held)
+            return over if moves is None else max(over, more)
 
         def pick(margin: int) -> Plan | None:
             return space.best_within(lambda f: excess(f) + margin, sorted(set(calls)))
@@ -181,7 +187,7 @@ class StepPlanner(PeakPlanner):
         )
         compile = self._compile(graph, plan := space.measure(plan))
         compile.mix = mix
-        controller.plans.revise(graph.name, Share(graph.scaled(plan, 1), mix))
+        controller.plans.revise(graph.name, Share(graph.scaled(plan, 1), mix, moves))
         return compile
 
     def _lean(self, controller: Controller, graph: StepGraph) -> Compile:

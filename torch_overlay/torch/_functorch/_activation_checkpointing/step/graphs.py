@@ -11,7 +11,7 @@ import sympy
 
 from ..memory_model.plan import Footprint, Plan
 from .planning import Frontier
-from .sharing import Mix, Share
+from .sharing import Mix, Moves, Share
 
 
 # A value for each of a graph's symbolic sizes.
@@ -44,6 +44,10 @@ class StepGraph:
     shared_calls: float = math.inf
     # False if a guard could not tell its calls apart: under a checkpoint, or under DDP.
     can_mix: bool = True
+    # Which of its calls have what they hold moved off the device.
+    moves: Moves | None = None
+    # False if offloading is off, or has failed to move what one of its calls held.
+    can_move: bool = False
     # Whether the user has a checkpoint around it, or inside it.
     has_checkpoint: bool = False
     # Whether its saved tensors exist twice, or outlive their use: under saved-tensor
@@ -113,6 +117,7 @@ class StepGraph:
             load,
             self.forward_flops * ratio,
             now.gradients_at_peak,
+            self.can_move and not self.holds_twice,
         )
 
     def _serving(self, sizes: SizeValues) -> list[Compile]:
@@ -130,20 +135,17 @@ class StepGraph:
             growth * self.load(self.with_headroom(sizes)),
         )
         self._held_twice_when_planned = self.holds_twice
-        stays = share == self.frontier(sizes).running
-        if (
-            stays
-            and serving
-            and all(self.load(c.sizes) * c.growth <= most for c in serving)
-        ):
-            return
-        self.give_up_share()
-        if serving or not stays:  # otherwise its lean plan is its share
-            self.shared_sizes = sizes
-            self.shared_calls = math.inf if share.mix is None else share.mix.calls
+        stays = share._replace(moves=None) == self.frontier(sizes).running
+        is_within = all(self.load(c.sizes) * c.growth <= most for c in serving)
+        if not (stays and serving and is_within):
+            self.give_up_share()
+            if serving or not stays:  # otherwise its lean plan is its share
+                self.shared_sizes = sizes
+                self.shared_calls = math.inf if share.mix is None else share.mix.calls
+        self.moves = share.moves
 
     def give_up_share(self) -> None:
-        self.shared_sizes = None
+        self.shared_sizes = self.moves = None
         for compile in self.compiles:
             compile.is_stale |= compile.has_share or compile.is_for_larger_calls
 

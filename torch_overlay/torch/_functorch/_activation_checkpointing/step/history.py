@@ -102,6 +102,7 @@ class History:
         return {} if largest is None else largest.sizes[graph]
 
     def evidence(self, graphs: Mapping[str, StepGraph], target: int) -> Evidence:
+        """With no way to free memory but the graphs' own."""
         frontiers = {
             graph.name: graph.frontier(self.largest_sizes(graph.name))
             for graph in graphs.values()

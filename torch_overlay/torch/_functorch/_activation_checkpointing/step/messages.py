@@ -27,9 +27,17 @@ def describe_plan(evidence: Evidence, plan: StepPlan, limit: Limit, floor: int) 
         f"{'on the lowest plans' if limit.wants_lowest else aim}, redoing "
         f"{plan.share_redone(evidence.frontiers):.0%} of the forward's FLOPs"
     )
+    ways = []
     if plan.moved():
         moved = format_peak_limit(plan.moved())
-        text += f", and moving {moved} of eager code's saved tensors off the device"
+        ways.append(f"moving {moved} of saved tensors off the device")
+    if plan.parked:
+        parked, state = map(format_peak_limit, (plan.parked, evidence.state))
+        ways.append(f"keeping {parked} of the optimizer's {state} off the device")
+    elif plan.freed_by_pieces():
+        ways.append("stepping the optimizer in pieces")
+    if ways:
+        text += f"{''.join(f', {way}' for way in ways[:-1])}, and {ways[-1]}"
     if limit.wants_lowest:
         needed = limit.needed_for(max(floor, peak))
         text += f". A limit of '{format_peak_limit(needed)}' would hold this step"
@@ -44,10 +52,14 @@ def suggest_no_checkpoints(plan: StepPlan) -> None:
         )
 
 
+def warn_of_a_full_host(what: str, error: Exception) -> None:
+    warn_once(f"step_memory_limit can be passed, since {what} cannot be moved: {error}")
+
+
 def warn_of_no_graph() -> None:
     warn_once(
-        "step_memory_limit has had no effect, since no graph with a backward was "
-        "compiled. Wrap the model in torch.compile, with any backend but 'eager'."
+        "step_memory_limit has had no effect on activations, since no graph with a "
+        "backward was compiled. Wrap the model in torch.compile, with any backend but 'eager'."
     )
 
 

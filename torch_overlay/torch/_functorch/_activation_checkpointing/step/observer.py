@@ -11,10 +11,11 @@ from ..graphs.autograd_nodes import in_backward
 from ..peak_limit import format_peak_limit
 from .census import bytes_of, take_census
 from .graphs import Call
-from .measured import MeasuredStep
+from .measured import MeasuredStep, Update
 from .meters import meter_for
 from .offload import Offloader
 from .recorder import Event, Mark, Recorder
+from .state_store import StateStore
 
 
 log = logging.getLogger(__name__)
@@ -24,9 +25,9 @@ _WORTH_REPEATING = 1.05
 
 
 class Observer:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, may_park: bool) -> None:
         self.device, self.meter = device, meter_for(device)
-        self.offloader = Offloader(device)
+        self.offloader, self.store = Offloader(device), StateStore(device, may_park)
         # None while the step is not being measured.
         self.recorder: Recorder | None = Recorder()
         # The level at the last reading, and the peak since ``check_peak``.
@@ -46,9 +47,15 @@ class Observer:
         """Parameters that start to take gradients cause a compile, which calls this."""
         census = take_census(self.device.type)
         self.optimizers.update(census.optimizers)
+        self.count_state()
         self.trainable_bytes = bytes_of(census.trainable, self.device.type)
         if not self.read() and self.device.type == "cpu":
             self.level = census.total
+
+    def count_state(self) -> None:
+        """The script may have loaded, cleared or replaced some."""
+        for optimizer in list(self.optimizers):
+            self.store.note(optimizer)
 
     def gradients(self) -> list[torch.Tensor | None]:
         groups = (g for o in self.optimizers for g in getattr(o, "param_groups", ()))
@@ -66,7 +73,8 @@ class Observer:
         self, event: Event, call: Call | None, tensors: Iterable[object], line: str
     ) -> Mark:
         size, offloaded = bytes_of(tensors, self.device.type), self.offloader.count()
-        return Mark(event, call, size, self.gradient_bytes(), offloaded, line)
+        gradients, state = self.gradient_bytes(), self.store.count()
+        return Mark(event, call, size, gradients, offloaded, line, state)
 
     def mark(
         self,
@@ -74,10 +82,12 @@ class Observer:
         call: Call | None,
         tensors: Iterable[object] = (),
         line: str = "",
+        update: Update | None = None,
     ) -> None:
         """Note a point of a measured step. Unlike ``read``, this works anywhere."""
         if self.recorder is not None:
-            self._marks.append(self._new_mark(event, call, tensors, line))
+            mark = self._new_mark(event, call, tensors, line)
+            self._marks.append(mark._replace(update=update))
             self.meter.mark()
 
     def read(self, event: Event = "other", call: Call | None = None) -> bool:

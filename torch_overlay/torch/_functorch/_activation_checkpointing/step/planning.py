@@ -1,9 +1,8 @@
-"""From measured steps, the graphs' frontiers and a target to a plan for the step.
+"""A plan for the step, and the evidence that it is made from. ``choosing`` makes one.
 
 All of it is pure functions on plain data. Nothing is compiled or measured here.
 """
 
-import bisect
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,16 +10,13 @@ from typing import NamedTuple
 from ..memory_model.plan import Plan
 from .errors import StepLimitError  # noqa: F401  (users import it from here)
 from .measured import MeasuredStep, Moment
+from .prices import LinkRates
 from .sharing import Outside, Share, Sharing
 
 
 # Eager code's memory is scaled up from a smaller batch's by at most this. Beyond it,
 # the part that does not grow with the batch would be overstated too far.
 _MOST_SCALING = 2
-# A recompile has to save at least this share of the graphs' time.
-_LEAST_GAIN = 0.002
-# How much to offload is chosen among this many equal steps.
-_OFFLOAD_STEPS = 256
 # Eager mode is taken to need at most this many times the memory of the richest plans.
 _EAGER_FACTOR = 1.5
 
@@ -37,6 +33,8 @@ class Frontier(NamedTuple):
     forward_flops: float = 0
     # The parameters' gradients among what is alive at its backward's peak.
     gradients_at_peak: int = 0
+    # Whether what its calls hold can be moved off the device.
+    can_move: bool = False
 
 
 class Evidence(NamedTuple):
@@ -46,6 +44,9 @@ class Evidence(NamedTuple):
     frontiers: Mapping[str, Frontier]
     # It may have changed since the steps were measured.
     resident: int
+    # The optimizer state among ``resident`` that can be parked.
+    state: int = 0
+    link: LinkRates = LinkRates()
 
 
 class EagerNeeds(NamedTuple):
@@ -60,30 +61,59 @@ class StepPlan(NamedTuple):
     shares: dict[str, Share]
     moments: dict[Moment, Outside]
     calls: dict[str, int]
-    # Of the ``movable`` bytes that eager code saves, ``allowance`` stay on the device.
+    # Of the ``movable`` bytes of loose tensors, ``allowance`` stay on the device.
     movable: int
     allowance: float
+    # The bytes of optimizer state that wait on the host between its steps.
+    parked: int = 0
 
     def sharing(self) -> Sharing:
         return Sharing(self.moments, self.shares, self.target)
 
     def peak(self) -> int:
-        return self.sharing().peak()
+        """An optimizer takes the room that there is, up to what it needs to step whole."""
+        updates = (min(o.size + o.optional, self.target) for o in self.moments.values())
+        return max(self.sharing().peak(), max(updates, default=0))
+
+    def freed_by_pieces(self) -> int:
+        """By how much an optimizer that stepped whole would pass the target."""
+        sizes = (o.size + o.optional for o in self.moments.values() if o.optional)
+        return max(max(sizes, default=0) - max(self.target, self.sharing().peak()), 0)
 
     def time(self) -> float:
-        """Of the compiled calls."""
+        """Of the compiled calls, with the copies of what they hold."""
         return sum(self.calls[g] * share.time for g, share in self.shares.items())
 
-    def moved(self) -> int:
-        """The most bytes that are off the device at once."""
+    def loose_moved(self) -> int:
         return int(max(self.movable - self.allowance, 0))
+
+    def moved(self) -> int:
+        """The most bytes of saved tensors that are off the device at once."""
+        return self.loose_moved() + sum(share.moved() for share in self.shares.values())
+
+    def loose_seconds(self, link: LinkRates) -> float:
+        """Each micro-batch moves them anew."""
+        if not (moved := self.loose_moved()):
+            return 0
+        sharing = self.sharing()
+        live = {graph: sharing.other_calls(graph) + 1 for graph in self.calls}
+        rounds = max((self.calls[graph] / live[graph] for graph in live), default=1)
+        calls, share = max(sum(live.values()), 1), moved / self.movable
+        # To be copied beside the compute, one call's part has to stay on the device.
+        is_hidden = self.allowance >= self.movable / calls
+        compute = self.time() / rounds * share * is_hidden
+        return rounds * link.of_saved(moved, compute, math.ceil(calls * share))
+
+    def seconds(self, link: LinkRates) -> float:
+        """Of the compiled calls, and of all copies."""
+        return self.time() + self.loose_seconds(link) + link.of_state(self.parked)
 
     def room_to_grow(self, resident: int) -> float:
         """How many times larger the batch could be, within half of the free room.
 
         What eager code holds may grow as the square of a length, as attention does.
         """
-        peak = self.sharing().peak_with_calls()
+        peak, resident = self.sharing().peak_with_calls(), resident - self.parked
         busy = (outside for moment, outside in self.moments.items() if moment.graphs())
         eager = max(max((o.size - o.gradients - resident for o in busy), default=0), 1)
         linear = max(peak - resident - eager, 0)
@@ -95,6 +125,7 @@ class StepPlan(NamedTuple):
         plans = (plan for f in evidence.frontiers.values() for plan in f.plans)
         call = max((plan.footprint.peak() for plan in plans), default=0)
         rise = self.sharing().peak_with_calls() + self.moved() - evidence.resident
+        rise += self.parked
         step = evidence.resident + _EAGER_FACTOR * rise
         return EagerNeeds(step, _EAGER_FACTOR * max(call, 1))
 
@@ -108,7 +139,7 @@ class StepPlan(NamedTuple):
 
 
 def as_running(
-    evidence: Evidence, target: int, allowance: float = math.inf
+    evidence: Evidence, target: int, allowance: float = math.inf, parked: int = 0
 ) -> StepPlan:
     """The plan in which every graph stays as it is compiled now."""
     moments: dict[Moment, Outside] = {}
@@ -132,57 +163,17 @@ def as_running(
                         int(movable * ratio),
                     )
                 most_movable = max(most_movable, movable)
-                size += int(min(movable, allowance))
-                new = Outside(size, sample.overrun, sample.gradients)
+                size += int(min(movable, allowance)) - parked
+                whole, size = (
+                    size + sample.if_whole,
+                    size + sample.if_parked * bool(parked),
+                )
+                new = Outside(size, sample.overrun, sample.gradients, whole - size)
                 known = moments.get(moment, new)
                 error = max(known.model_error, new.model_error)
-                moments[moment] = max(known, new)._replace(model_error=error)
+                whole = max(whole, known.size + known.optional)
+                fuller = max(known, new)
+                optional = max(whole - fuller.size, 0)
+                moments[moment] = fuller._replace(model_error=error, optional=optional)
     shares = {graph: evidence.frontiers[graph].running for graph in calls}
-    return StepPlan(target, shares, moments, calls, most_movable, allowance)
-
-
-def _options(evidence: Evidence, running: StepPlan) -> dict[str, list[Share]]:
-    return {
-        graph: [share, *map(Share, evidence.frontiers[graph].plans)]
-        for graph, share in running.shares.items()
-    }
-
-
-def _lowest(evidence: Evidence, running: StepPlan) -> Sharing:
-    sharing = running.sharing()
-    sharing.lower(_options(evidence, running))
-    return sharing
-
-
-def _offloading_least(evidence: Evidence, target: int) -> StepPlan:
-    """``as_running``, with as little offloaded as lets the lowest plans fit.
-
-    Recomputing comes first, since a device computes far faster than it transfers.
-    """
-    unmoved = as_running(evidence, target)
-
-    def moving(steps: int) -> StepPlan:
-        allowance = unmoved.movable * (1 - steps / _OFFLOAD_STEPS)
-        return as_running(evidence, target, allowance) if steps else unmoved
-
-    def fits(steps: int) -> bool:
-        return _lowest(evidence, moving(steps)).peak_with_calls() <= target
-
-    if not unmoved.movable:
-        return unmoved
-    return moving(bisect.bisect_left(range(_OFFLOAD_STEPS), True, key=fits))
-
-
-def plan_step(evidence: Evidence, target: int) -> StepPlan:
-    """The fastest plan that was found to fit ``target``, or else the lowest."""
-    running = _offloading_least(evidence, target)
-    sharing, options = _lowest(evidence, running), _options(evidence, running)
-    sharing.spend(options, running.calls)
-    for graph, shares in options.items():
-        if lean := evidence.frontiers[graph].lean:
-            sharing.mix(graph, [s.plan for s in shares if s.mix is None], lean)
-    best = running._replace(shares=sharing.shares)
-    is_as_fast = running.time() * (1 - _LEAST_GAIN) <= best.time()
-    highest = max(target, sharing.peak_with_calls())
-    fits = running.sharing().peak_with_calls() <= highest
-    return running if is_as_fast and fits else best
+    return StepPlan(target, shares, moments, calls, most_movable, allowance, parked)

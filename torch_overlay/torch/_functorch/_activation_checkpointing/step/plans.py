@@ -1,20 +1,28 @@
 """The step's current plan: making it from the history, and handing it to the graphs."""
 
 import logging
+import math
 from collections.abc import Callable
 
 from . import messages, refusal
+from .allocator import free_host_memory
+from .choosing import plan_step
 from .forecast import Forecast
 from .graphs import StepGraph
 from .history import History
+from .link import link_of
 from .measured import MeasuredStep
 from .observer import Observer
-from .planning import as_running, EagerNeeds, Evidence, plan_step, StepPlan
+from .planning import as_running, EagerNeeds, Evidence, StepPlan
 from .settings import LimitReader
 from .sharing import Share
 
 
 log = logging.getLogger(__name__)
+
+# Moves that only save time may take this share of the host's free memory. The rest is
+# for the other ranks on this host, and for the data loaders.
+_HOST_SHARE = 0.1
 
 
 class Plans:
@@ -42,12 +50,16 @@ class Plans:
         self._line = ""
 
     def evidence(self) -> Evidence:
-        return self.history.evidence(self.graphs, self.limit.target)
+        evidence = self.history.evidence(self.graphs, self.limit.target)
+        link, free = link_of(self.observer.device), free_host_memory()
+        room = math.inf if free is None else _HOST_SHARE * (free + link.held)
+        state = sum(self.observer.store.count())
+        return evidence._replace(state=state, link=link.rates._replace(room=room))
 
     def _fastest(self) -> tuple[Evidence, StepPlan]:
         evidence, limit = self.evidence(), self.limit
         if not limit.is_set:
-            return evidence, as_running(evidence, 0)
+            return evidence, as_running(evidence, limit.size)
         return evidence, plan_step(evidence, 0 if limit.wants_lowest else limit.target)
 
     def make(self, last: MeasuredStep | None) -> None:
@@ -63,12 +75,14 @@ class Plans:
             self.floor = max(self.floor, refusal.first_steps_need(evidence, plan))
         if last and plan.peak() > limit.size:
             if last.peak <= limit.size:  # it works, whatever the estimates say
-                plan = as_running(evidence, plan.target, observer.offloader.allowance)
+                allowance, parked = (
+                    observer.offloader.allowance,
+                    observer.store.count().parked,
+                )
+                plan = as_running(evidence, plan.target, allowance, parked)
             elif self.current is None:
                 self._report(self, plan)
-                raise refusal.measured(
-                    evidence, plan, limit, self.floor, observer.device
-                )
+                raise refusal.measured(evidence, plan, limit, self.floor, observer)
         growth = plan.room_to_grow(evidence.resident)
         for graph in self.graphs.values():
             if graph.name in plan.shares:
@@ -77,6 +91,10 @@ class Plans:
             else:
                 graph.give_up_share()
         observer.offloader.allowance, self.resident = plan.allowance, evidence.resident
+        # State that is made later has no room in this plan.
+        observer.store.allowance = (
+            evidence.state - plan.parked if plan.parked else math.inf
+        )
         self.confirmed_by, self.eager = None, plan.eager_needs(evidence)
         history.planned()
         self._adopt(plan)

@@ -7,14 +7,16 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from .graphs import Call
-from .measured import MeasuredStep, Moment, Sample
+from .measured import MeasuredStep, Moment, Sample, Update
 from .meters import Reading
 from .offload import Offloaded
+from .state_store import StateBytes
 
 
 # A call's "forward" starts, and has "returned". Its "backward" starts, and is "done" or
 # "retained" for another. At last, or instead, the call is "dropped". A compile ends in
-# "compiled", a call with no backward in "evaluated", and "other" is any other point.
+# "compiled", a call with no backward in "evaluated", and an optimizer's "update" in
+# "updated". "other" is any other point.
 Event = Literal[
     "forward",
     "returned",
@@ -24,6 +26,8 @@ Event = Literal[
     "dropped",
     "compiled",
     "evaluated",
+    "update",
+    "updated",
     "other",
 ]
 
@@ -37,6 +41,8 @@ class Mark(NamedTuple):
     offloaded: Offloaded = Offloaded()
     # The line of eager code that starts here, if lines are being traced.
     line: str = ""
+    state: StateBytes = StateBytes()
+    update: Update | None = None
 
 
 class _Pass(NamedTuple):
@@ -57,15 +63,23 @@ class Recorder:
         self._outer: _Pass | None = None
         self._latest: Call | None = None
         # The start of the current stretch, and its peak so far.
-        self._start, self._peak = Mark("other"), 0
+        self._start, self._start_level, self._peak = Mark("other"), 0, 0
         self._line = "", 0
 
     def _add_sample(
         self, running: Moment, level: int, gradients: int, over: int
     ) -> None:
-        on_device, moved, compiled_moved = self._start.offloaded
-        outside = level + compiled_moved - sum(self._waiting.values()) - on_device
+        on_device, moved, held_moved = self._start.offloaded
+        if_whole = if_parked = 0
+        if (update := self._start.update) is not None:
+            # The pieces were sized to the room. A plan has to leave only the least.
+            least = min(update.least, update.whole)
+            level = self._start_level + update.new_state + least
+            if_whole, if_parked = update.whole - least, update.least - least
+        outside = level + held_moved + self._start.state.parked - on_device
+        outside -= sum(self._waiting.values())
         sample = Sample(outside, gradients, over, on_device + moved)
+        sample = sample._replace(if_whole=if_whole, if_parked=if_parked)
         if (call := self._latest) is not None:
             graph = call.compile.graph
             sample = sample._replace(graph=graph.name, load=graph.load(call.sizes))
@@ -86,7 +100,7 @@ class Recorder:
             if load > step.loads.get(graph.name, 0):
                 step.loads[graph.name], step.sizes[graph.name] = load, call.sizes
         overrun, kind = 0, "backward" if in_backward else "forward"
-        is_plain = not (step.has_compile or first.offloaded.compiled_moved)
+        is_plain = not (step.has_compile or first.offloaded.held_moved)
         if is_plain and call.sizes == compile.sizes:
             taken, seen = self._peak - start, compile.measured
             overrun = max(taken - getattr(call.footprint, kind), 0)
@@ -126,6 +140,10 @@ class Recorder:
         is_apart = event == "evaluated" and not (running or self._waiting)
         peak = reading.level if is_apart or event == "compiled" else reading.peak
         self._peak, step.peak = max(self._peak, peak), max(step.peak, peak)
+        if self._start.update is None:
+            stateless = peak - max(self._start.state.on_device, mark.state.on_device)
+            step.stateless_peak = max(step.stateless_peak, stateless)
+        step.has_moved |= bool(mark.offloaded.held_moved)
         step.has_compile |= event == "compiled" and call is not None
         if running is not None and event == "forward" and call and call.is_recompute:
             self._outer, running = self._outer or running, None
@@ -146,4 +164,4 @@ class Recorder:
         if step.curve and step.curve[-1][1] == "other":  # one stretch, read twice
             self._peak = max(self._peak, step.curve.pop()[0])
         step.curve.append((self._peak, event))
-        self._start, self._peak = mark, 0
+        self._start, self._start_level, self._peak = mark, reading.level, 0

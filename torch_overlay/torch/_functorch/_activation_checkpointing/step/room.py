@@ -1,17 +1,23 @@
-"""Make room for a call that the plan does not cover."""
+"""Move what the plan says, and make room for a call that it does not cover."""
 
+import contextlib
 import math
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from ..kernels.probe import has_other_ranks
+from . import messages
+from .blocks import CAN_OFFLOAD
 from .boundary import StepBoundary
 from .census import storages_of
-from .graphs import Call, InferenceCompile
-from .offload import CAN_OFFLOAD
+from .graphs import Call, InferenceCompile, StepGraph
+from .link import HostFullError
+from .measured import MeasuredStep
+from .parking import take_back_loans
 from .plans import Plans
 from .settings import FIRST_EAGER_SHARE
 
@@ -20,27 +26,31 @@ from .settings import FIRST_EAGER_SHARE
 _COPIES_TO_COME = 3
 # A lean compile is replaced once its peak is over this share of the free room.
 _LEAN_ENOUGH = 0.8
+# A plan may count on moving what a call holds only if this share of it can be moved.
+_ALMOST_ALL = 0.9
 
 
 class Room:
     def __init__(self, plans: Plans, boundary: StepBoundary, may_offload: bool) -> None:
         self._plans, self._observer, self._boundary = plans, plans.observer, boundary
-        self._may_offload = may_offload and plans.limit.is_set and CAN_OFFLOAD
+        self.may_offload = may_offload and plans.limit.is_set and CAN_OFFLOAD
         # For the running backward, the gradients that its compiled calls have returned.
         # Autograd keeps them out of ``.grad`` until every call has added its part.
         self._unsummed: dict[int, list[weakref.ref[torch.UntypedStorage]]] = {}
         # Those that have a lower variant, with the most that one of their calls takes.
         self._inference: dict[InferenceCompile, int] = {}
 
-    def free(self) -> int:
+    def free(self, parks_state: bool = False) -> int:
         """About what a lean call can take, once the waiting calls are offloaded."""
         observer, plans = self._observer, self._plans
         level, to_come = observer.level, observer.trainable_bytes
-        if self._may_offload:
+        if parks_state:
+            level -= observer.store.count().on_device
+        if self.may_offload:
             holding = (c for c in list(self._boundary.calls) if not c.is_checkpointed)
             held = sum(call.footprint.held for call in holding)
-            level -= max(held - observer.offloader.count().compiled_moved, 0)
-        if plans.history.steps == 0:
+            level -= max(held - observer.offloader.count().held_moved, 0)
+        if plans.history.steps == 0 and not parks_state:
             to_come *= _COPIES_TO_COME
         room = plans.limit.target - level - max(to_come, plans.history.eager_rise())
         return 0 if plans.limit.wants_lowest else max(room, 0)
@@ -69,26 +79,44 @@ class Room:
         forecast = self._plans.forecast
         return is_planned and forecast is not None and forecast.fits
 
-    def keep_allowance(self, args: Iterable[object]) -> None:
-        """Offload what eager code has saved before a call, beyond what may stay."""
-        offloader = self._observer.offloader
-        if self._may_offload and self._plans.current is None:
-            offloader.allowance = min(
-                offloader.allowance, FIRST_EAGER_SHARE * self.free()
-            )
-        self._offload_past_allowance(args)
+    def settle_state(self) -> None:
+        """A step is about to start. The script may have read or loaded state since."""
+        with contextlib.suppress(HostFullError):  # ``park`` says so, if it matters
+            take_back_loans()
+            self._observer.count_state()
+            self._observer.store.keep_allowance()
 
-    def _offload_past_allowance(self, args: Iterable[object] = ()) -> None:
+    def park(self, size: int) -> None:
+        if size > 0 and self._plans.limit.is_set:
+            try:
+                self._observer.level -= self._observer.store.park(size)
+            except HostFullError as error:
+                messages.warn_of_a_full_host("optimizer state", error)
+
+    def _follows_saved_tensors(self) -> bool:
+        """A measured step has to learn how much could be offloaded."""
+        observer = self._observer
+        is_wanted = observer.recorder or observer.offloader.allowance < math.inf
+        return self.may_offload and bool(is_wanted)
+
+    def keep_allowance(self, args: Iterable[object]) -> None:
+        """Offload the loose tensors from before a call, beyond what may stay."""
         observer, offloader = self._observer, self._observer.offloader
-        # A measured step has to learn how much could be offloaded.
-        if self._may_offload and (observer.recorder or offloader.allowance < math.inf):
+        if self.may_offload and self._plans.current is None:
+            room = FIRST_EAGER_SHARE * self.free(parks_state=True)
+            offloader.allowance = min(offloader.allowance, room)
+        if self.may_offload:
+            offloader.note_passed(args)
+        if self._follows_saved_tensors():
             observer.level -= offloader.make_room(args)
 
-    def _offload(self, size: int, args: Iterable[object] = ()) -> None:
-        nodes = filter(
-            None, (call.node and call.node() for call in list(self._boundary.calls))
-        )
-        self._observer.level -= self._observer.offloader.make_room(args, nodes, size)
+    def _waiting(self, graph: StepGraph | None = None) -> list[tuple[Call, Any]]:
+        """The calls that hold their saved tensors, the oldest first, with their nodes."""
+        calls = [
+            c for c in list(self._boundary.calls) if graph in (None, c.compile.graph)
+        ]
+        nodes = ((call, call.node and call.node()) for call in calls)
+        return [(c, node) for c, node in nodes if node and not c.is_checkpointed]
 
     def _excess(self, peak: int) -> int:
         """Over the target, with a pass of this ``peak`` and the rest of its step."""
@@ -96,30 +124,90 @@ class Room:
         rest = plans.history.eager_rise(is_cautious=True) + observer.trainable_bytes
         return observer.level + peak + rest - plans.limit.target
 
+    def _make_room(self, size: int, args: Iterable[object] = ()) -> None:
+        """State comes last, since the step's end has to fetch it to no purpose."""
+        observer = self._observer
+        if size > 0 and self.may_offload:
+            nodes = [node for _, node in self._waiting()]
+            freed = observer.offloader.make_room(args, nodes, size)
+            observer.level, size = observer.level - freed, size - freed
+        self.park(size)
+
+    def _step_like_this(self, call: Call) -> MeasuredStep | None:
+        """With no plan yet, the step before, if it had such a call at such a moment."""
+        graph, plans = call.compile.graph, self._plans
+        for step in plans.history.measured[-1:] if plans.current is None else ():
+            is_smaller = graph.load(call.sizes) <= step.loads.get(graph.name, 0)
+            waiting = sum(self._boundary.holding.values())
+            if is_smaller and waiting <= step.most_waiting:
+                # Only a step that fitted by itself shows what fits.
+                fits = step.stateless_peak <= plans.limit.target
+                return step if fits and not step.has_moved else None
+        return None
+
+    def _before_pass(self, call: Call, peak: int, args: Iterable[object]) -> None:
+        """A pass that no plan covers will add ``peak`` bytes."""
+        if (step := self._step_like_this(call)) is None:
+            self._make_room(self._excess(max(peak, call.footprint.backward)), args)
+        else:  # it was given the room that that step took
+            needed = self._observer.level + peak + step.eager_extra
+            self._make_room(needed - self._plans.limit.target, args)
+
     def before_forward(
+        self, call: Call, args: Iterable[object], is_planned: bool
+    ) -> None:
+        if not self._is_covered(is_planned):
+            self._before_pass(call, call.footprint.forward, args)
+
+    def before_inference(
         self, peak: int, args: Iterable[object], is_planned: bool
     ) -> None:
-        if (
-            self._may_offload
-            and not self._is_covered(is_planned)
-            and self._excess(peak) > 0
-        ):
-            self._offload(self._excess(peak), args)
+        if not self._is_covered(is_planned):
+            self._make_room(self._excess(peak), args)
+
+    def after_forward(self, call: Call, results: Iterable[object]) -> None:
+        """Move what the graph's share says. This call's copies may still be running."""
+        graph, offloader = call.compile.graph, self._observer.offloader
+        if self.may_offload:
+            offloader.note_passed(results)
+        if (moves := graph.moves) is None:
+            return
+        waiting = self._waiting(graph)
+        for index, (other, node) in list(enumerate(waiting))[: moves.calls][-2:]:
+            if index >= len(waiting) - 2:
+                waits = other is not call or not moves.is_ahead
+                size = offloader.send_held(node, waits)
+                graph.can_move &= size >= _ALMOST_ALL * other.footprint.held
+
+    def _fetch_ahead(self, call: Call) -> None:
+        graph, observer = call.compile.graph, self._observer
+        if observer.offloader.allowance < math.inf:
+            observer.level += observer.offloader.fetch_ahead()
+        if graph.moves is not None and graph.moves.is_ahead:
+            earlier = [
+                node for other, node in self._waiting(graph) if other is not call
+            ]
+            for node in earlier[-1:]:
+                observer.offloader.fetch_held(node)
 
     def before_backward(
         self, call: Call, tangents: Iterable[object], is_planned: bool
     ) -> None:
-        # The last forward's input can be moved only now that the script has let it go.
-        self._offload_past_allowance()
-        if self._is_covered(is_planned) or not self._may_offload:
-            return
         observer, peak = self._observer, call.footprint.backward
+        # The last forward's input can be moved only now that the script has let it go.
+        if self._follows_saved_tensors():
+            observer.level -= observer.offloader.make_room(())
+        if self._is_covered(is_planned):
+            self._fetch_ahead(call)
+            return
+        if not observer.store.may_park:
+            return
         if not (is_read := observer.read()):
             # The last reading is from before this backward's gradients.
             peak += sum(storage.nbytes() for storage in self._unsummed_gradients())
-        self.before_forward(peak, (), is_planned)
+        self._before_pass(call, peak, ())
         # If this call's forward ran the richer plan before a surprise, its backward
-        # needs that plan's peak. Gradients and optimizer state make way until it ends.
+        # needs that plan's peak. Gradients, and state that cannot be parked, make way.
         over = observer.level + peak - self._plans.limit.target
         size = over if is_read else self._excess(peak)
         if call.compile.has_share and size > 0:

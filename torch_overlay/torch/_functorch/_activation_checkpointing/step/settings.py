@@ -20,8 +20,11 @@ log = logging.getLogger(__name__)
 _ACCELERATOR_RESERVE, _CPU_RESERVE = 0.05, 0.01
 # Without expandable segments, at least this share of the device is lost to gaps.
 _FRAGMENTATION = 0.2
-# Until a step is measured, eager code's saved tensors get this share of the free room.
+# Until a step is measured, loose tensors get this share of the free room.
 FIRST_EAGER_SHARE = 0.1
+# Until there is a plan, a step is allowed this much more than the one before it took,
+# for what a script keeps from one step to the next.
+UNMEASURED_SHARE = 0.02
 _NAMES = (
     *("step_memory_limit", "step_memory_reserve", "step_memory_offload"),
     *("activation_memory_report_dir", "activation_memory_report_step"),

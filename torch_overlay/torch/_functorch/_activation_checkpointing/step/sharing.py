@@ -7,7 +7,7 @@ greedily, by time saved per byte. Each graph fills what is left when it recompil
 import heapq
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..memory_model.plan import Footprint, Plan
 from .measured import Moment
@@ -24,9 +24,26 @@ class Mix(NamedTuple):
     lean: Plan
 
 
+class Moves(NamedTuple):
+    """Of ``live`` calls that wait at once, what the first ``calls`` hold is moved away."""
+
+    calls: int
+    live: int
+    # If so, the newest waiting call's tensors are on the device: they leave during the
+    # next call's forward, and return during its backward. If not, each copy is awaited.
+    is_ahead: bool
+    seconds: float  # for each call that is moved
+
+    def away(self, waiting: int) -> int:
+        """How many of that many waiting calls hold nothing on the device."""
+        return min(self.calls, max(waiting - self.is_ahead, 0))
+
+
 class Share(NamedTuple):
     plan: Plan
+    # At most one of these two is set.
     mix: Mix | None = None
+    moves: Moves | None = None
 
     def mean(self, of: Callable[[Plan], float]) -> float:
         """The average over the graph's calls."""
@@ -37,7 +54,15 @@ class Share(NamedTuple):
 
     @property
     def time(self) -> float:
-        return self.mean(lambda plan: plan.time)
+        """Of an average call, with its copies."""
+        time, moves = self.mean(lambda plan: plan.time), self.moves
+        return (
+            time if moves is None else time + moves.seconds * moves.calls / moves.live
+        )
+
+    def moved(self) -> int:
+        """The most bytes of its calls that are off the device at once."""
+        return 0 if self.moves is None else self.moves.calls * self.plan.footprint.held
 
 
 class Outside(NamedTuple):
@@ -47,6 +72,8 @@ class Outside(NamedTuple):
     # How far the running pass went over its forecast. Only a forecast is charged this.
     model_error: int = 0
     gradients: int = 0  # among ``size``
+    # What an optimizer adds to ``size`` if there is room for it to step whole.
+    optional: int = 0
 
 
 class _Role(NamedTuple):
@@ -56,8 +83,11 @@ class _Role(NamedTuple):
     is_running: bool
     in_backward: bool
 
-    def bytes_of(self, footprint: Footprint, mix: Mix | None) -> int:
-        size = self.waiting * footprint.held
+    def bytes_of(
+        self, footprint: Footprint, mix: Mix | None, moves: Moves | None
+    ) -> int:
+        away = 0 if moves is None else moves.away(self.waiting)
+        size = (self.waiting - away) * footprint.held
         if mix is not None and self.waiting >= mix.calls:
             held, footprint = mix.calls * footprint.held, mix.lean.footprint
             size = held + (self.waiting - mix.calls) * footprint.held
@@ -88,7 +118,7 @@ class Sharing:
         return self._moments[moment].model_error * (role.is_running and not is_exact)
 
     def _bytes(self, role: _Role, moment: Moment, share: Share) -> int:
-        size = role.bytes_of(share.plan.footprint, share.mix)
+        size = role.bytes_of(share.plan.footprint, share.mix, share.moves)
         return size + self._error(role, moment, share.plan.is_exact)
 
     def _count(self, graph: str, share: Share, sign: int) -> None:
@@ -127,12 +157,10 @@ class Sharing:
         """The most calls of ``graph`` that wait while it runs."""
         return max((r.waiting for r in self._roles[graph] if r.is_running), default=0)
 
-    def excess(
-        self, graph: str, is_exact: bool, mix: Mix | None
-    ) -> Callable[[Footprint], int]:
-        """By how much a footprint of ``graph`` passes the limit, if the others stay."""
+    def _others(self, graph: str, is_exact: bool) -> dict[_Role, int]:
+        """For each role of ``graph``, the most bytes that are not its own."""
         now = self.shares[graph]
-        others = {
+        return {
             role: max(
                 self._used[m]
                 - self._bytes(role, m, now)
@@ -142,16 +170,24 @@ class Sharing:
             for role, moments in self._roles[graph].items()
         }
 
-        def excess(footprint: Footprint) -> int:
-            used = (n + role.bytes_of(footprint, mix) for role, n in others.items())
-            return max(used, default=0) - self._limit
+    def _over(self, others: Mapping[_Role, int], *call: Any) -> int:
+        used = (size + role.bytes_of(*call) for role, size in others.items())
+        return max(used, default=0) - self._limit
 
-        return excess
+    def excess(
+        self, graph: str, is_exact: bool, mix: Mix | None, moves: Moves | None = None
+    ) -> Callable[[Footprint], int]:
+        """By how much a footprint of ``graph`` passes the limit, if the others stay."""
+        others = self._others(graph, is_exact)
+        return lambda footprint: self._over(others, footprint, mix, moves)
 
     def _excesses(self, graph: str, shares: Sequence[Share]) -> list[int]:
-        kinds = {(share.plan.is_exact, share.mix) for share in shares}
-        functions = {kind: self.excess(graph, *kind) for kind in kinds}
-        return [functions[s.plan.is_exact, s.mix](s.plan.footprint) for s in shares]
+        kinds = {share.plan.is_exact for share in shares}
+        others = {is_exact: self._others(graph, is_exact) for is_exact in kinds}
+        return [
+            self._over(others[s.plan.is_exact], s.plan.footprint, s.mix, s.moves)
+            for s in shares
+        ]
 
     def lower(self, options: Mapping[str, Sequence[Share]]) -> None:
         """Give each graph in turn the plan that makes its own fullest moment lowest."""
@@ -193,6 +229,12 @@ class Sharing:
         """Give some calls a plan that is too large for all of them, if that pays."""
         live = self.other_calls(graph) + 1
         mixed = [Share(p, Mix(n, live, lean)) for n in range(1, live) for p in plans]
-        excesses = self._excesses(graph, mixed)
-        fitting = [share for share, excess in zip(mixed, excesses) if excess <= 0]
-        self.choose(graph, min([self.shares[graph], *fitting], key=lambda s: s.time))
+        self.improve(graph, mixed)
+
+    def improve(self, graph: str, shares: Sequence[Share]) -> None:
+        """Take the fastest of ``shares`` that fits, if it is faster."""
+        now = self.shares[graph]
+        shares = [share for share in shares if share.time < now.time]
+        excesses = self._excesses(graph, shares)
+        fitting = [share for share, excess in zip(shares, excesses) if excess <= 0]
+        self.choose(graph, min(fitting, key=lambda s: s.time, default=now))

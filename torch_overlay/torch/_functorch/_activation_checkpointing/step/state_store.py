@@ -1,0 +1,120 @@
+"""Keep the optimizers' state on the device within an allowance, and the rest parked."""
+
+import math
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import optim, Tensor
+
+from .link import link_of
+from .optimizers import copies_of, size_of, why_indivisible
+from .parking import elementwise, is_parkable, is_parked, parked_state
+from .pieces import Reserved, stepping
+
+
+class StateBytes(NamedTuple):
+    """Of the state that can be parked."""
+
+    on_device: int = 0
+    parked: int = 0
+
+
+def _bytes_for(optimizer: optim.Optimizer, param: Tensor) -> StateBytes:
+    sizes = [0, 0]
+    for _, value in elementwise(param, optimizer.state.get(param)):
+        sizes[is_parked(value)] += size_of(value)
+    return StateBytes(*sizes)
+
+
+def _total(parts: Iterable[StateBytes]) -> StateBytes:
+    return StateBytes(*map(sum, zip(*parts)))
+
+
+def _params(optimizer: optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+class StateStore:
+    def __init__(self, device: torch.device, may_park: bool) -> None:
+        self.device, self.may_park = device, may_park
+        # The most bytes that stay on the device, of the state that can be parked.
+        self.allowance: float = math.inf
+        # For each divisible optimizer, as of its last ``note``.
+        self._bytes: weakref.WeakKeyDictionary[optim.Optimizer, StateBytes]
+        self._bytes = weakref.WeakKeyDictionary()
+
+    def note(self, optimizer: optim.Optimizer) -> None:
+        """Its state may have changed."""
+        if self.may_park and why_indivisible(optimizer, self.device) is None:
+            self._count(optimizer)
+        else:
+            self._bytes.pop(optimizer, None)
+
+    def _count(self, optimizer: optim.Optimizer) -> None:
+        parts = (_bytes_for(optimizer, param) for param in _params(optimizer))
+        self._bytes[optimizer] = _total(parts)
+
+    def count(self) -> StateBytes:
+        return _total(self._bytes.values())
+
+    def parked_by(self, optimizer: optim.Optimizer) -> int:
+        return self._bytes.get(optimizer, StateBytes()).parked
+
+    def park(self, size: float) -> int:
+        """Park at least ``size`` bytes, and little more. Returns the bytes freed."""
+        before = self.count().on_device
+        if size <= 0 or not before:
+            return 0
+        rows = [
+            (_bytes_for(optimizer, param).on_device, optimizer, param)
+            for optimizer in list(self._bytes)
+            for param in _params(optimizer)
+        ]
+        rows = sorted((row for row in rows if row[0]), key=lambda row: -row[0])
+        rest = sum(row[0] for row in rows)
+        try:
+            for nbytes, optimizer, param in rows:
+                rest -= nbytes
+                # A large one stays if the smaller ones are enough.
+                if size > 0 and (nbytes <= size or rest < size):
+                    keys = [k for k, _ in elementwise(param, optimizer.state[param])]
+                    state = parked_state(optimizer, param)
+                    for key in keys:
+                        state.park(key)
+                    size -= nbytes - _bytes_for(optimizer, param).on_device
+        finally:
+            for optimizer in {row[1] for row in rows}:
+                self._count(optimizer)
+        return max(before - self.count().on_device, 0)
+
+    def keep_allowance(self) -> int:
+        return self.park(self.count().on_device - self.allowance)
+
+    def arrange(self, optimizer: optim.Optimizer, room: float) -> Reserved:
+        """Before its step, decide where the state that it has or will make belongs.
+
+        At most ``room`` more bytes come to the device. The host's buffers are allocated
+        here, so that a full host is found before anything is updated.
+        """
+        if optimizer not in self._bytes:
+            return {}
+        room += self.park(max(self.count().on_device - self.allowance, -room))
+        room = min(room, self.allowance - self.count().on_device)
+        link, reserved = link_of(self.device), Reserved()
+        rows = [(group, p) for group, p in stepping(optimizer) if is_parkable(p)]
+        for group, param in sorted(rows, key=lambda row: -size_of(row[1])):
+            if state := optimizer.state.get(param):
+                if 0 < (size := _bytes_for(optimizer, param).parked) <= room:
+                    keys, room = [k for k, _ in elementwise(param, state)], room - size
+                    for key in keys:
+                        parked_state(optimizer, param).fetch(key)
+                continue
+            sizes = [size_of(param)] * copies_of(optimizer, group)
+            if sum(sizes) <= room:
+                room -= sum(sizes)
+            elif sizes:
+                reserved[param] = list(map(link.allocate, sizes))
+        self._count(optimizer)
+        return reserved
