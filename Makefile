@@ -5,7 +5,7 @@ VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-models test-releases lint patches clean check-cuda
-.PHONY: bench bench-peak bench-limits bench-steps bench-slicing bench-time bench-long-runs
+.PHONY: bench bench-peak bench-limits bench-steps bench-slicing bench-time bench-long-runs bench-moves
 
 demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
@@ -45,6 +45,9 @@ bench-limits: patches $(VENV)/.has-bench
 
 bench-steps: patches $(VENV)/.has-bench $(VENV)/.has-models
 	$(BIN)/python -m benchmarks.steps $(ARGS)
+
+bench-moves: patches $(VENV)/.has-bench $(VENV)/.has-models
+	$(BIN)/python -m benchmarks.moves $(ARGS)
 
 bench-long-runs: patches $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.long_runs $(ARGS)

@@ -53,8 +53,10 @@ def train(script: str, *options: str, limit: int | None = None) -> dict[str, Any
     env = {**os.environ, **meter.environment(cap), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if found := re.search(r"^RESULT (.*)", done.stdout, flags=re.M):
-        redone = re.findall(r"redoing (\d+%)", done.stderr)
-        return {**json.loads(found[1]), "redone": redone[-1] if redone else "-"}
+        shares = re.findall(r"redoing (\d+%)", done.stderr)
+        said = re.findall(r"\] (.*step_memory_limit.*)", done.stderr)
+        redone = shares[-1] if shares else "-"
+        return {**json.loads(found[1]), "redone": redone, "said": said}
     if limit is None:
         sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
     return {"failure": done.stderr[-3000:]}

@@ -4,6 +4,7 @@ Each prints one line of JSON, with the peak and the loss of every step.
 """
 
 import argparse
+import hashlib
 import itertools
 import json
 import os
@@ -23,6 +24,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .devices import meter, sim
+from .full_tunes import FULL_TUNES
 from .tutorials import Options, TUTORIALS
 
 
@@ -178,7 +180,15 @@ def _as_a_script(tutorial: Callable[[Options], list[float]]) -> Callable[[Run], 
     return script
 
 
-SCRIPTS.update({tutorial.__name__: _as_a_script(tutorial) for tutorial in TUTORIALS})
+SCRIPTS.update({t.__name__: _as_a_script(t) for t in (*TUTORIALS, *FULL_TUNES)})
+
+
+def _digest(optimizer: torch.optim.Optimizer) -> str:
+    digest = hashlib.sha256()
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            digest.update(parameter.detach().cpu().numpy())
+    return digest.hexdigest()
 
 
 def main() -> None:
@@ -191,6 +201,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", action="store_true", help="eager, per block")
     parser.add_argument("--budget", type=float, default=1.0)
     parser.add_argument("--report", help="a folder for the report on the step")
+    parser.add_argument("--digest", action="store_true", help="hash the parameters")
     run = Run(parser.parse_args())
     config.activation_memory_budget = run.args.budget
     if run.args.report:  # all else runs on a stock torch too
@@ -207,9 +218,18 @@ def main() -> None:
         dist.init_process_group("gloo")
     steps: list[tuple[int, int, float]] = []
 
-    def note(*_: Any) -> None:
+    copied, digests = [], []
+
+    def note(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         compiles = counters["aot_autograd"]["total"]
-        steps.append((device.take_peak(), compiles, time.process_time()))
+        peak, to_host, *_ = (
+            sim.take_counts() if device is sim else (meter.take_peak(), 0)
+        )
+        steps.append((peak, compiles, time.process_time()))
+        copied.append(to_host)
+        if run.args.digest:
+            digests.append(_digest(optimizer))
+            device.take_peak()  # which also forgets the digest's own copies
 
     register_optimizer_step_post_hook(note)
     SCRIPTS[run.args.script](run)
@@ -220,6 +240,8 @@ def main() -> None:
             "seconds": [b - a for a, b in itertools.pairwise(times)],
             "losses": run.losses,
             "compiles": compiles,
+            "copied": copied,
+            "digests": digests,
             "new_code": counters["inductor"]["fxgraph_cache_miss"],
         }
         print("RESULT", json.dumps(result), flush=True)

@@ -26,7 +26,7 @@ class Options(NamedTuple):
     checkpoints: bool
 
 
-def _checkpoint_each(blocks: Any, options: Options) -> None:
+def checkpoint_each(blocks: Any, options: Options) -> None:
     for block in blocks if options.checkpoints else ():
         block.forward = functools.partial(
             checkpoint, block.forward, use_reentrant=False
@@ -47,7 +47,7 @@ def _llama(**changes: Any) -> Any:
     return transformers.LlamaForCausalLM(settings)
 
 
-def _arguments(folder: str, options: Options) -> dict[str, Any]:
+def trainer_arguments(folder: str, options: Options) -> dict[str, Any]:
     return {
         "output_dir": folder,
         "max_steps": options.steps,
@@ -61,7 +61,7 @@ def _arguments(folder: str, options: Options) -> dict[str, Any]:
     }
 
 
-def _logged(job: Any) -> list[float]:
+def logged(job: Any) -> list[float]:
     rows = job.state.log_history
     return [row[key] for row in rows for key in ("loss", "eval_loss") if key in row]
 
@@ -76,7 +76,7 @@ def causal_trainer(options: Options) -> list[float]:
     half, losses = options.steps // 2, []
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
-            **_arguments(folder, options),
+            **trainer_arguments(folder, options),
             eval_strategy="steps",
             eval_steps=half,
             save_steps=half,
@@ -86,7 +86,7 @@ def causal_trainer(options: Options) -> list[float]:
         )
         for start in (None, f"{folder}/checkpoint-{half}"):
             job.train(resume_from_checkpoint=start)
-            losses += _logged(job)
+            losses += logged(job)
     return losses
 
 
@@ -123,7 +123,7 @@ class Gpt(nn.Module):
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.tokens.weight = self.head.weight
-        _checkpoint_each(self.blocks, options)
+        checkpoint_each(self.blocks, options)
 
     def forward(self, ids: Tensor, targets: Tensor | None = None) -> Any:
         x = self.tokens(ids) + self.places(torch.arange(ids.size(1), device=ids.device))
@@ -218,7 +218,10 @@ def _with_trl(options: Options, kind: str, columns: dict[str, int]) -> list[floa
 
     rows = [{name: text(length) for name, length in columns.items()} for _ in range(32)]
     with tempfile.TemporaryDirectory() as folder:
-        settings = _arguments(folder, options) | {"bf16": False, "save_strategy": "no"}
+        settings = trainer_arguments(folder, options) | {
+            "bf16": False,
+            "save_strategy": "no",
+        }
         job = getattr(trl, f"{kind}Trainer")(
             _llama(),
             args=getattr(trl, f"{kind}Config")(**settings),
@@ -229,7 +232,7 @@ def _with_trl(options: Options, kind: str, columns: dict[str, int]) -> list[floa
             ),
         )
         job.train()
-    return _logged(job)
+    return logged(job)
 
 
 def sft(options: Options) -> list[float]:
@@ -324,7 +327,7 @@ def classifier(options: Options) -> list[float]:
                 Bottleneck(inputs, 8 << stage, 2 if stage and not index else 1)
             )
             inputs = 32 << stage
-    _checkpoint_each(blocks, options)
+    checkpoint_each(blocks, options)
     stem = (
         nn.Conv2d(3, 8, 7, 2, 3),
         nn.BatchNorm2d(8),

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -20,11 +20,20 @@ from .partitioner import is_tangent, must_be_in_backward
 NEVER_SAVED = "never_saved"
 
 
+class HandOver(NamedTuple):
+    """Gradients that the backward gives away as it computes them, and does not return."""
+
+    places: frozenset[int] = frozenset()  # in ``JointGraph.gradients``
+    # Makes the backward that the partitioner has cut do so.
+    edit: Callable[[torch.fx.GraphModule], None] = lambda backward: None
+
+
 @dataclasses.dataclass(kw_only=True)
 class PlanningGraph(JointGraph):
     settings: Settings
     # The spans that this graph runs in slices, as the report describes them.
     sliced: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    hand_over: HandOver = HandOver()
 
     def copy(self) -> PlanningGraph:
         """A copy with the same node names, which can be tagged or edited on its own."""

@@ -50,6 +50,18 @@ def _expose_double_backward(tangents: Any) -> Any:
     )
 
 
+def compiled_node_of(results: Sequence[Any], first_node: int) -> Any:
+    """Or None. A result may be a view or a wrapper of what that node returned."""
+    stack = [getattr(result, "grad_fn", None) for result in results]
+    while stack:
+        node = stack.pop()
+        if node is not None and first_node <= node._sequence_nr() < 2**62:
+            if is_compiled_node(node):
+                return node
+            stack += [following for following, _ in node.next_functions]
+    return None
+
+
 def follow_backward(
     results: Sequence[Any],
     first_node: int,
@@ -60,26 +72,19 @@ def follow_backward(
     ``first_node`` is autograd's sequence number from before the call. ``on_event`` gets
     the tangents as the backward starts, and its results as it ends.
     """
-    # A result may be a view or a wrapper of what the compiled function returned.
-    stack = [getattr(result, "grad_fn", None) for result in results]
-    while stack:
-        node = stack.pop()
-        if node is None or not first_node <= node._sequence_nr() < 2**62:
-            continue
-        if not is_compiled_node(node):
-            stack += [following for following, _ in node.next_functions]
-            continue
+    node = compiled_node_of(results, first_node)
+    if node is None:
+        return None
 
-        def after(gradients: Any, _: Any) -> None:
-            retained = torch._C._autograd._get_current_graph_task_keep_graph()
-            on_event("retained" if retained else "done", gradients)
+    def after(gradients: Any, _: Any) -> None:
+        retained = torch._C._autograd._get_current_graph_task_keep_graph()
+        on_event("retained" if retained else "done", gradients)
 
-        node.register_prehook(lambda tangents: on_event("backward", tangents))
-        node.register_prehook(_expose_double_backward)
-        node.register_hook(after)
-        weakref.finalize(node, on_event, "dropped", ()).atexit = False
-        return node
-    return None
+    node.register_prehook(lambda tangents: on_event("backward", tangents))
+    node.register_prehook(_expose_double_backward)
+    node.register_hook(after)
+    weakref.finalize(node, on_event, "dropped", ()).atexit = False
+    return node
 
 
 def is_being_traced() -> bool:

@@ -21,6 +21,11 @@ def guard_on(compile: Compile | InferenceCompile) -> None:
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def in_compiled_autograd() -> bool:
+    state = torch._dynamo.compiled_autograd
+    return state.compiled_autograd_enabled or state.in_compiled_autograd_region
+
+
 def may_recompile() -> bool:
     """False if the script has made a recompile an error, or a return to eager mode."""
     is_default = torch._dynamo.eval_frame._stance.stance == "default"

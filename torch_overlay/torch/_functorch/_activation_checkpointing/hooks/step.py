@@ -23,12 +23,13 @@ from ..step.census import take_census
 from ..step.controller import Controller
 from ..step.errors import is_out_of_memory, StepLimitError
 from ..step.graph_planner import current_request, StepRequest
+from ..step.hand_over import abandon_backward
 from ..step.planning import as_running
 from ..step.refusal import describe_residents
 from ..step.settings import read_step_settings
 from ..warn import warn_once
 from .calls import BoxedFunction, is_being_traced, SavingMode
-from .dynamo import allows_recompile, guard_on, may_recompile
+from .dynamo import allows_recompile, guard_on, in_compiled_autograd, may_recompile
 from .lines import trace_lines
 from .peak import checking_calls, warn_of_cuda_graphs
 from .step_calls import watching_inference, watching_training
@@ -67,6 +68,7 @@ def _allows_recompile(cache_size: object, compile_id: object) -> bool:
 
 def _backward_failed(error: BaseException) -> None:
     if _controller is not None and not is_being_traced():
+        abandon_backward()
         _controller.observer.offloader.bring_back()
         if isinstance(error, RuntimeError):
             _controller.refuse_if_full(error)
@@ -184,6 +186,9 @@ def _controller_for(device: torch.device) -> Controller | None:
     _compile_ids.clear()
     _compile_ids[name] = context
     _controller = Controller(device, settings, write_step_report)
+    _controller.room.uses_compiled_autograd = (
+        torch._dynamo.config.compiled_autograd or in_compiled_autograd()
+    )
     _watch_the_process()
     return _controller
 

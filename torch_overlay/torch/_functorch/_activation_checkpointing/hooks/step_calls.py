@@ -13,13 +13,16 @@ from torch._guards import CompileContext
 from ..graphs.autograd_nodes import in_backward
 from ..step.controller import Controller
 from ..step.graphs import Call, Compile, SizeValues
+from ..step.hand_over import Delivery
 from .calls import (
     BackwardEvent,
     BoxedFunction,
+    compiled_node_of,
     follow_backward,
     is_being_traced,
     SavingMode,
 )
+from .dynamo import in_compiled_autograd
 
 
 def _size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeValues]:
@@ -35,6 +38,22 @@ def _size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeV
         symbol: args[index] if dim is None else args[index].size(dim)
         for symbol, (index, dim) in places.items()
     }
+
+
+def _deliver_gradients(node: Any, call: Call) -> None:
+    """Set up each run of a backward that hands its gradients over."""
+    running: list[Delivery] = []
+
+    def before(_: object) -> None:
+        running[:] = [Delivery(torch._C._current_autograd_node())]
+
+    def after(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
+        call.kept_gradients = running[0].kept
+        return running.pop().finish(gradients)
+
+    if node is not None:
+        node.register_prehook(before)
+        node.register_hook(after)
 
 
 def watching_training(
@@ -68,11 +87,14 @@ def watching_training(
 
         def on_event(event: BackwardEvent, tensors: Sequence[Any]) -> None:
             if event == "backward":
+                controller.room.uses_compiled_autograd |= in_compiled_autograd()
                 call.is_retained = (
                     torch._C._autograd._get_current_graph_task_keep_graph()
                 )
             controller.mark(event, call, tensors)
 
+        if compile.hands_over:
+            _deliver_gradients(compiled_node_of(results, first_node), call)
         node = follow_backward(results, first_node, on_event)
         call.node = None if node is None else weakref.ref(node)
         controller.mark("returned", call, results)

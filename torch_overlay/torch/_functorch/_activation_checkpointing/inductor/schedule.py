@@ -43,6 +43,15 @@ def _values(nodes: list[Any]) -> list[Any]:
     return [node.meta.get("val") if node is not None else None for node in nodes]
 
 
+def _custom_ops(module: GraphModule) -> list[Node]:
+    return [
+        node
+        for node in module.graph.nodes
+        if isinstance(node.target, torch._ops.OpOverload)
+        and node.target.namespace not in ("aten", "prims")
+    ]
+
+
 def _split(
     module: GraphModule, tensors: list[Node], scalars: list[Node], num_fwd_outputs: int
 ) -> tuple[GraphModule, GraphModule]:
@@ -114,12 +123,7 @@ class InductorSchedule:
     """One plan, lowered once. Its footprint can then be computed for any sizes."""
 
     def __init__(self, joint: PlanningGraph, plan: list[Node]) -> None:
-        self._custom_ops = [
-            node
-            for node in joint.graph.nodes
-            if isinstance(node.target, torch._ops.OpOverload)
-            and node.target.namespace not in ("aten", "prims")
-        ]
+        self._custom_ops = _custom_ops(joint.module)
         joint = joint.copy()
         plan = joint.named(plan)
         saved = repair_plan(
@@ -129,6 +133,10 @@ class InductorSchedule:
         )
         results = self._results = joint.num_fwd_outputs
         forward, backward = _split(joint.module, saved.tensors, saved.scalars, results)
+        joint.hand_over.edit(backward)
+        # Those that the edit has added work only inside a real backward.
+        added = {node.target for node in _custom_ops(backward)}
+        self._added = added - {node.target for node in self._custom_ops}
         mark_passes(forward, backward, is_planned=True)
         outputs, wanted = _outputs(forward), _inputs(backward)
         place = {node.name: i for i, node in enumerate(outputs) if i >= results}
@@ -168,6 +176,7 @@ class InductorSchedule:
         # The wrapper passes plain numbers, so only the graph shows which are invented.
         calls = (KernelCall.of_node(sizes, node) for node in self._custom_ops)
         unprobed = {call.target for call in calls if UNKNOWN in call.arguments()}
+        unprobed |= self._added
         with DryRun(sizes, lambda op: 0 if op in unprobed else room) as run:
             inputs = list(map(run.make_up, self._arguments[0]))
             run.ignore_what_is_held()

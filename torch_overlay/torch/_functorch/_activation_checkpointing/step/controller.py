@@ -153,6 +153,13 @@ class Controller:
         if not (self._boundary.events["forward"] or in_backward()):
             self.room.settle_state()
         is_read = self._read()
+        if self.state is State.LEAN and self.has_limit and may_compile:
+            is_between = not (self._boundary.calls or in_backward())
+            is_accumulating = (
+                self._boundary.events["done"] and self.observer.gradient_bytes()
+            )
+            if is_between and torch.is_grad_enabled() and is_accumulating:
+                self.room.stop_holding_gradients_twice()
         if may_compile and not torch.is_grad_enabled():
             self.room.retire_inference_compiles()
         if self.has_limit and self.graphs:

@@ -25,6 +25,7 @@ from ..peak.space import MANY_CALLS, PlanSpace
 from ..warn import logging_failure, warn_once
 from .controller import Controller
 from .graphs import Compile, InferenceCompile, StepGraph
+from .hand_over import handing_over, parameter_gradients
 from .planning import StepPlan
 from .sharing import Share
 
@@ -88,6 +89,18 @@ class StepPlanner(PeakPlanner):
         is_ddp = getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None)
         graph.can_mix &= is_ddp is None and self._request.has_limit
         graph.has_checkpoint |= self._has_checkpoint
+        if self._request.has_limit:
+            sizes = list(
+                map(
+                    self.range.current.bytes_of,
+                    parameter_gradients(self.joint).values(),
+                )
+            )
+            graph.early_gradient_bytes = sum(sizes) - 2 * max(sizes, default=0)
+            if not graph.compiles and controller.observer.has_gradient_hooks:
+                graph.hands_over = controller.room.gains_by_handing_over(graph)
+            if graph.hands_over:
+                self.joint.hand_over = handing_over(self.joint)
         return graph
 
     def _without_results(self, plan: Plan) -> Plan:
@@ -135,6 +148,7 @@ class StepPlanner(PeakPlanner):
             sizes.values,
             growth=growth if self.range.is_dynamic else 1,
             gradients_at_peak=gradients,
+            hands_over=bool(self.joint.hand_over.places),
         )
 
     def _plan_at(self, controller: Controller, sizes: Sizes) -> PlanSpace:

@@ -44,6 +44,9 @@ class StepGraph:
     shared_calls: float = math.inf
     # False if a guard could not tell its calls apart: under a checkpoint, or under DDP.
     can_mix: bool = True
+    # The bytes that handing its gradients over would free, and whether that is done.
+    early_gradient_bytes: int = 0
+    hands_over: bool = False
     # Which of its calls have what they hold moved off the device.
     moves: Moves | None = None
     # False if offloading is off, or has failed to move what one of its calls held.
@@ -149,6 +152,12 @@ class StepGraph:
         for compile in self.compiles:
             compile.is_stale |= compile.has_share or compile.is_for_larger_calls
 
+    def start_handing_over(self) -> None:
+        """That changes the memory of every plan, so it starts afresh."""
+        self.hands_over, self.plans = True, []
+        for compile in self.compiles:
+            compile.is_stale = True
+
     def stay_lean(self) -> None:
         self.give_up_share()
         self.plans = []
@@ -182,6 +191,7 @@ class Compile:
     peak_details: str = ""
     mix: Mix | None = None
     gradients_at_peak: int = 0
+    hands_over: bool = False
     is_stale: bool = False
     # The most that its calls were measured to take and to hold, or else 0.
     measured: Footprint = Footprint(0, 0, 0)
@@ -227,6 +237,8 @@ class Call:
     is_hooked: bool = False
     # Whether its backward runs with retain_graph=True.
     is_retained: bool = False
+    # The bytes of the gradients that its backward handed over, and that stayed.
+    kept_gradients: int = 0
     # A weak reference to its autograd node, once it has returned with one.
     node: Callable[[], Any] | None = None
 

@@ -34,6 +34,8 @@ class Observer:
         self.level = self.peak = 0
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.trainable_bytes = self._warned_of = 0
+        # Whether a hook waits for a parameter's gradient, as to step an optimizer.
+        self.has_gradient_hooks = False
         # The marks whose readings the meter still has.
         self._marks: list[Mark] = []
         self._gradient_bytes: int | None = None
@@ -49,6 +51,8 @@ class Observer:
         self.optimizers.update(census.optimizers)
         self.count_state()
         self.trainable_bytes = bytes_of(census.trainable, self.device.type)
+        hooks = (param._post_accumulate_grad_hooks for param in census.trainable)
+        self.has_gradient_hooks = any(hooks)
         if not self.read() and self.device.type == "cpu":
             self.level = census.total
 

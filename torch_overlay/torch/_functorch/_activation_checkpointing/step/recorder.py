@@ -93,7 +93,9 @@ class Recorder:
         compile, graph = call.compile, call.compile.graph
         if in_backward := first.event == "backward":
             held = self._waiting.pop(call, 0)
-            start -= held + first.size
+            # No plan counts gradients that are handed over. They come on top of it.
+            start += call.kept_gradients - held - first.size
+            first = first._replace(gradients=first.gradients + call.kept_gradients)
         else:
             held, load = max(level - start - last.size, 0), graph.load(call.sizes)
             step.calls[graph.name] += 1

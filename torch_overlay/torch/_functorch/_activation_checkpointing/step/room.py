@@ -28,12 +28,16 @@ _COPIES_TO_COME = 3
 _LEAN_ENOUGH = 0.8
 # A plan may count on moving what a call holds only if this share of it can be moved.
 _ALMOST_ALL = 0.9
+# A graph hands its gradients over only if that frees this share of the limit.
+_WORTH_HANDING_OVER = 0.05
 
 
 class Room:
     def __init__(self, plans: Plans, boundary: StepBoundary, may_offload: bool) -> None:
         self._plans, self._observer, self._boundary = plans, plans.observer, boundary
         self.may_offload = may_offload and plans.limit.is_set and CAN_OFFLOAD
+        # It traces a compiled backward, which must then be free of side effects.
+        self.uses_compiled_autograd = False
         # For the running backward, the gradients that its compiled calls have returned.
         # Autograd keeps them out of ``.grad`` until every call has added its part.
         self._unsummed: dict[int, list[weakref.ref[torch.UntypedStorage]]] = {}
@@ -63,6 +67,21 @@ class Room:
                 peak = graph.charged(compile.plan.footprint).peak() * compile.growth
                 if peak > room and not (compile.is_lowest or graph.checkpointed):
                     compile.is_stale = True
+
+    def gains_by_handing_over(self, graph: StepGraph) -> bool:
+        """It costs a compile, and a little time for each parameter in every backward."""
+        limit, observer = self._plans.limit, self._observer
+        needs = observer.level + _COPIES_TO_COME * observer.trainable_bytes
+        needs += max((plan.peak for plan in graph.plans), default=0)
+        room = needs if limit.wants_lowest else limit.target
+        is_large = graph.early_gradient_bytes > _WORTH_HANDING_OVER * room
+        return is_large and needs >= room and not self.uses_compiled_autograd
+
+    def stop_holding_gradients_twice(self) -> None:
+        """The next backward will add to gradients that exist."""
+        for graph in self._plans.graphs.values():
+            if not graph.hands_over and self.gains_by_handing_over(graph):
+                graph.start_handing_over()
 
     def retire_when_short_of(self, peak: int, compile: InferenceCompile) -> None:
         self._inference[compile] = peak

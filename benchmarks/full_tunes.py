@@ -1,0 +1,118 @@
+"""Scripts that train every parameter. None compiles, and none knows of the limit."""
+
+import tempfile
+from collections.abc import Callable
+
+import torch
+from torch import nn, Tensor
+
+from .language_model import LanguageModel
+from .tutorials import checkpoint_each, logged, Options, trainer_arguments
+
+
+class Wide(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(256, 1024), nn.Linear(1024, 256)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(nn.functional.gelu(self.up(x)))
+
+
+def wide_model() -> nn.Sequential:
+    return nn.Sequential(*(Wide() for _ in range(16)))
+
+
+def mostly_state(options: Options) -> list[float]:
+    """AdamW with clipping. Half way it saves, and resumes with new objects."""
+    losses = []
+
+    def train(file: str, resumes: bool) -> None:
+        model = wide_model().to(options.device)
+        checkpoint_each(model, options)
+        optimizer = torch.optim.AdamW(model.parameters())
+        if resumes:
+            saved = torch.load(file, map_location="cpu")
+            model.load_state_dict(saved["model"])
+            optimizer.load_state_dict(saved["optimizer"])
+            del saved
+        for _ in range(options.steps // 2):
+            loss = model(torch.randn(64, 256).to(options.device)).square().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        if not resumes:
+            saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(saved, file)
+
+    with tempfile.TemporaryDirectory() as folder:
+        for resumes in (False, True):
+            train(f"{folder}/saved.pt", resumes)
+    return losses
+
+
+def distilgpt2(options: Options) -> list[float]:
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model, losses = model.to(options.device).train(), []
+    if options.checkpoints:
+        model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
+    for _ in range(options.steps):
+        tokens = torch.randint(model.config.vocab_size, (4, 256)).to(options.device)
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def smollm2_sft(options: Options) -> list[float]:
+    """TRL's SFT on short texts. Its checkpointing is on, as by default."""
+    import datasets
+    import trl
+    import trl.kernels.chunked_logprob
+
+    # Small tiles leave the fixed memory of TRL's loss out of both peaks.
+    trl.kernels.chunked_logprob.TOKEN_CHUNK_SIZE = 64
+    trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = 512
+    rows = [{"input_ids": torch.randint(3, 49152, (64,)).tolist()} for _ in range(32)]
+    with tempfile.TemporaryDirectory() as folder:
+        settings = trainer_arguments(folder, options._replace(checkpoints=True))
+        job = trl.SFTTrainer(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            args=trl.SFTConfig(**settings, bf16=False, save_strategy="no"),
+            train_dataset=datasets.Dataset.from_list(rows),
+        )
+        job.train()
+    return logged(job)
+
+
+def _long_context(length: int) -> Callable[[Options], list[float]]:
+    def script(options: Options) -> list[float]:
+        """The Llama of ``make bench-slicing``."""
+        model, losses = LanguageModel().to(options.device), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(options.steps):
+            tokens = torch.randint(4096, (1, length)).to(options.device)
+            loss = model(tokens, options.checkpoints)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
+
+    script.__name__ = f"llama_{length}"
+    return script
+
+
+FULL_TUNES: tuple[Callable[[Options], list[float]], ...] = (
+    mostly_state,
+    distilgpt2,
+    smollm2_sft,
+    *map(_long_context, (2048, 7 * 2048)),
+)

@@ -1,0 +1,76 @@
+"""A compiled backward hands each gradient over as soon as it has computed it."""
+
+import pytest
+import torch
+from loops import complaints, fill_the_device, set_limit
+from test_optimizers import SIZE, Tuning
+
+
+def test_accumulation_does_not_hold_gradients_twice(device):
+    options = {"kind": torch.optim.SGD, "lr": 10}
+    want = Tuning(device, None, **options).steps(4, micro_batches=3).weights()
+    messages = fill_the_device(device, int(2.5 * SIZE))
+    assert Tuning(device, "all", **options).steps(4, micro_batches=3).weights() == want
+    assert complaints(messages) == [] and "off the device" not in messages[-1]
+
+
+def stepping_in_backward(tuning):
+    """As in PyTorch's tutorial. Returns the weights, and how often hooks ran."""
+    optimizers = {p: torch.optim.AdamW([p]) for p in tuning.model.parameters()}
+    calls = []
+
+    def step(param):
+        calls.append(param.grad.norm().item())
+        optimizers[param].step()
+        optimizers[param].zero_grad()
+
+    handles = [param.register_post_accumulate_grad_hook(step) for param in optimizers]
+    for _ in range(4):
+        tuning.backward()
+    for handle in handles:
+        handle.remove()
+    return tuning.weights(), sorted(calls)
+
+
+@pytest.mark.parametrize("times", [3.7, 1.9])
+def test_an_optimizer_that_steps_inside_the_backward(device, times):
+    want = stepping_in_backward(Tuning(device, None))
+    messages = fill_the_device(device, int(times * SIZE))
+    assert stepping_in_backward(Tuning(device, "all")) == want
+    assert complaints(messages) == []
+    assert ("off the device" in messages[-1]) == (times < 3)
+
+
+def awkward_backwards(tuning):
+    """Each wants gradients that may not simply be added to ``.grad`` at once."""
+    params, found = list(tuning.model.parameters()), []
+    tuning.steps(3, micro_batches=2)
+
+    def loss():
+        return tuning.run(torch.randn(8, 256, device=tuning.device.name)).sum()
+
+    def double(param):
+        param.grad *= 2
+
+    loss().backward()
+    found += torch.autograd.grad(loss(), params)
+    loss().backward(inputs=params[:3])
+    (loss() + loss()).backward()
+    (loss() + params[2].square().sum()).backward()
+    params[0].register_hook(lambda gradient: gradient * 3)
+    node = torch.autograd.graph.get_gradient_edge(params[4]).node
+    node.register_prehook(lambda gradients: (gradients[0] * 5,))
+    params[6].register_post_accumulate_grad_hook(double)
+    loss().backward()
+    return [t.numpy().copy() for t in (*found, *(p.grad for p in params))]
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_gradients_that_cannot_be_handed_over(device, backend):
+    want = awkward_backwards(Tuning(device, None, torch.optim.SGD))
+    messages = set_limit(int(2.7 * SIZE))
+    tuning = Tuning(device, None, torch.optim.SGD)
+    tuning.run = torch.compile(tuning.model, backend=backend)
+    torch.testing.assert_close(awkward_backwards(tuning), want)
+    assert "planned a peak" in messages[0]
