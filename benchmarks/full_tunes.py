@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn, Tensor
@@ -53,11 +54,18 @@ def mostly_state(options: Options) -> list[float]:
     return losses
 
 
+def _off_the_file(model: Any) -> Any:
+    """Pretrained weights may be mapped from their file, where the meter misses them."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
+
+
 def distilgpt2(options: Options) -> list[float]:
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    model, losses = model.to(options.device).train(), []
+    model, losses = _off_the_file(model).to(options.device).train(), []
     if options.checkpoints:
         model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
@@ -88,6 +96,7 @@ def smollm2_sft(options: Options) -> list[float]:
             args=trl.SFTConfig(**settings, bf16=False, save_strategy="no"),
             train_dataset=datasets.Dataset.from_list(rows),
         )
+        _off_the_file(job.model)
         job.train()
     return logged(job)
 

@@ -65,6 +65,13 @@ class TestMeters(TestCase):
         del older
         self.assertEqual(meter.read()[0].level, base - MIB)
 
+    def test_an_older_tensor_counts_in_the_marks_before_it_is_freed(self):
+        older = block(MIB)
+        meter, base = self.started()
+        meter.mark()
+        del older
+        self.assertEqual([level - base for level, _ in meter.read()], [0, -MIB])
+
     def test_events_do_not_pile_up_between_readings(self):
         with mock.patch.object(meters, "_DRAIN_SECONDS", 0.001):
             meter, base = self.started()

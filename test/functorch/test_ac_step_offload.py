@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from ac_budget_utils import measured_peak, mlp_inputs
 from ac_planner_utils import planner_warnings
-from torch._functorch._activation_checkpointing.step import offload
+from torch._functorch._activation_checkpointing.step import link, offload
 from torch.testing._internal.common_utils import run_tests, TestCase
 from torch.utils.checkpoint import checkpoint
 
@@ -103,16 +103,15 @@ class TestOffloader(TestCase):
         self.assertLess(
             measured_peak(lambda: loss.backward(retain_graph=True)), 16 * ROW
         )
-        self.assertEqual(self.offloader.count().eager_on_device, 0)
+        self.assertEqual(self.offloader.count().loose_on_device, 0)
 
     def test_a_graph_that_is_kept_does_not_keep_the_file_growing(self):
         x, w = mlp_inputs(1)
         kept = self.forward(gated, 0, [x, w])
         for _ in range(20):
             self.offloader.make_room([loss := gated(x, w).sum()])
-            self.assertLessEqual(
-                self.offloader._file().size, 3 * self.offloader.count().eager_moved
-            )
+            file = link.link_of(x.device)._file()
+            self.assertLessEqual(len(file._map), link._SMALLEST_FILE)
             loss.backward()
         kept.backward()
 
@@ -142,17 +141,19 @@ class TestOffloader(TestCase):
                     y.sum().backward()
 
     def test_a_file_that_transfers_a_little_at_a_time(self):
-        file, data = offload._File(), torch.randn(1000)
+        file, data = link._File(4000), torch.randn(1000)
         stream, copy = file._stream, torch.empty_like(data)
+        host = file.take(4000)
         file._stream = mock.Mock(
             seek=stream.seek,
             write=lambda view: stream.write(view[:7]),
             readinto=lambda view: stream.readinto(view[:11]),
         )
-        file.read(file.write(data.untyped_storage()), copy.untyped_storage())
+        file.write(host, data)
+        file.read(copy, host)
         self.assertEqual(copy, data, atol=0, rtol=0)
         with self.assertRaisesRegex(OSError, "ends too soon"):
-            file.read(1, copy.untyped_storage())
+            file.read(copy, host[1:])
 
     def test_a_zero_tensor_has_nothing_to_move(self):
         x, _ = mlp_inputs(1)
@@ -168,7 +169,7 @@ class TestOffloader(TestCase):
         want = [tensor.tolist() for tensor in tensors]
         offloader.set_aside([tensor.untyped_storage() for tensor in tensors], 2**30)
         self.assertEqual([t.untyped_storage().nbytes() for t in tensors], [0] * 3)
-        with mock.patch.object(offload._File, "_copy", side_effect=MemoryError):
+        with mock.patch.object(link._File, "_copy", side_effect=MemoryError):
             self.assertRaises(MemoryError, offloader.bring_back)
         offloader.bring_back()
         self.assertEqual([tensor.tolist() for tensor in tensors], want)
@@ -178,7 +179,7 @@ class TestOffloader(TestCase):
         want = torch.autograd.grad(self.forward(gated, None, inputs), inputs[1:])
         full = OSError(28, "No space left on device")
         with (
-            mock.patch.object(offload._File, "write", side_effect=full),
+            mock.patch.object(link._File, "write", side_effect=full),
             planner_warnings() as warnings,
         ):
             loss = self.forward(gated, 0, inputs)

@@ -20,6 +20,7 @@ from loops import (
     whole,
 )
 from torch import nn
+from torch._functorch import config
 from torch._functorch._activation_checkpointing.peak_limit import (
     parse_peak_limit,
     PeakLimitError,
@@ -102,9 +103,12 @@ def wide(device):
     return nn.Sequential(*layers).to(device.name)
 
 
-@pytest.mark.parametrize("size", [1.5, 2.5, 3.5])
-def test_a_device_too_small_to_measure_a_step_on(device, size):
-    """It runs out in the first backward, in the optimizer, or in the second step."""
+@pytest.mark.parametrize(
+    ("size", "offloads"), [(1.5, True), (2.5, False), (3.5, False)]
+)
+def test_a_device_too_small_to_measure_a_step_on(device, size, offloads):
+    """It runs out in the first backward, or has no room for the optimizer's state."""
+    config.step_memory_offload = offloads
 
     def train():
         torch._dynamo.reset()

@@ -1,18 +1,22 @@
 """Steps that the optimizer's state and temporaries dominate."""
 
-import copy
 import gc
-import io
+import math
 import pickle
+import tempfile
 from unittest import mock
 
 import pytest
 import torch
-from loops import compiled, complaints, fill_the_device, MIB, set_limit
+from loops import compiled, complaints, fill_the_device, set_limit
 from torch import nn
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.step import link
 from torch._functorch._activation_checkpointing.step.errors import StepLimitError
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 from benchmarks.devices import sim
 
@@ -72,3 +76,83 @@ def test_the_least_is_copied_and_the_bits_are_the_same(device, times, copied):
     assert tuning.weights() == want
     assert complaints(messages) == []
     assert ("off the device" if copied else "in pieces") in messages[-1]
+
+
+def with_everything(tuning, file):
+    """A loss scale, a closure, hooks, a look at the state, a save and a resume."""
+    scaler, seen = torch.amp.GradScaler(tuning.device.name, 2.0**10), []
+    for register in ("register_step_pre_hook", "register_step_post_hook"):
+        getattr(tuning.optimizer, register)(
+            lambda optimizer, *_: seen.append(len(optimizer.param_groups[0]["params"]))
+        )
+    for step in range(4):
+        x = torch.randn(8, 256, device=tuning.device.name)
+        scaler.scale(tuning.run(x).sum() * (math.inf if step == 2 else 1)).backward()
+        scaler.step(tuning.optimizer)
+        scaler.update()
+        tuning.optimizer.zero_grad()
+    for param, state in tuning.optimizer.state.items():
+        seen.append((state["exp_avg"] * param).sum().item())
+        state["exp_avg_sq"].mul_(2)
+    seen.append(tuning.optimizer.step(lambda: tuning.backward() or 7))
+    tuning.optimizer.zero_grad()
+    torch.save(tuning.optimizer.state_dict(), file)
+    tuning.steps(1)
+    tuning.optimizer.load_state_dict(torch.load(file, map_location="cpu"))
+    return seen, tuning.steps(2).weights()
+
+
+@pytest.mark.only_on("sim")
+@pytest.mark.parametrize("form", [{}, {"foreach": False, "fused": True}])
+def test_all_that_a_script_does_with_its_optimizer(device, form):
+    with tempfile.TemporaryDirectory() as folder:
+        want = with_everything(Tuning(device, None, **form), f"{folder}/a")
+        messages = fill_the_device(device, int(2.6 * SIZE))
+        assert with_everything(Tuning(device, **form), f"{folder}/b") == want
+        assert complaints(messages) == []
+        device.resize(None)
+        torch.testing.assert_close(
+            *(torch.load(f"{folder}/{name}", "cpu")["state"] for name in "ab")
+        )
+
+
+def test_parked_state_serves_once_the_limit_is_gone(device):
+    want = Tuning(device, None).steps(5).weights()
+    set_limit(int(2.6 * SIZE))
+    tuning = Tuning(device).steps(3)
+    config.step_memory_limit, tuning.run = None, tuning.model
+    copy = pickle.loads(pickle.dumps(tuning.optimizer))
+    assert {s["exp_avg"].device.type for s in copy.state.values()} == {device.name}
+    assert tuning.steps(2).weights() == want
+
+
+def test_the_state_is_made_within_the_limit_before_anything_is_compiled(device):
+    """As ``torch.distributed.checkpoint`` does, to have tensors to load into."""
+    fill_the_device(device, int(2.6 * SIZE))
+    tuning = Tuning(device)
+    saved = get_optimizer_state_dict(tuning.model, tuning.optimizer)
+    set_optimizer_state_dict(tuning.model, tuning.optimizer, saved)
+    del saved
+    assert {s["step"].item() for s in tuning.steps(3).optimizer.state.values()} == {4}
+
+
+@pytest.mark.only_on("cpu")
+def test_a_refusal_says_why_an_optimizer_stays_whole(device):
+    class Lookahead(torch.optim.AdamW):
+        def step(self):
+            super().step()
+
+    set_limit(3 * SIZE)
+    with pytest.raises(StepLimitError, match="Lookahead steps whole.*is not known"):
+        Tuning(device, kind=Lookahead).steps(3)
+
+
+@pytest.mark.only_on("sim")
+def test_a_full_host_is_a_clear_error_that_changes_nothing(device):
+    set_limit(3 * SIZE)
+    tuning = Tuning(device)
+    want = tuning.weights()
+    with mock.patch.object(link, "free_host_memory", lambda: 1000):
+        with pytest.raises(RuntimeError, match="optimizer state.*host has no room"):
+            tuning.steps(1)
+    assert tuning.weights() == want and not any(tuning.optimizer.state.values())

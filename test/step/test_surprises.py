@@ -72,11 +72,15 @@ def test_a_second_forward_beside_large_gradients(device):
 
 @needs_offloading
 def test_an_error_in_that_backward_leaves_the_optimizers_state_whole(device):
+    class Indivisible(torch.optim.Adam):  # so its state cannot be parked instead
+        def step(self):
+            super().step()
+
     set_limit(32 * MIB)
     model = mlps(device, 2, 128)
     run, optimizer = (
         compiled(lambda x: mean_square(model(x))),
-        torch.optim.Adam(model.parameters()),
+        Indivisible(model.parameters()),
     )
     for _ in range(4):
         update(run(batch(device, 512, 128)), optimizer)

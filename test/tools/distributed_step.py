@@ -208,10 +208,41 @@ def wrapped_training(wrapper):
     return losses, meter.take_peak()
 
 
+def tuning(wrapper):
+    """The weights and the peak of a step that AdamW's state dominates, with a resume."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(255, 255) for _ in range(12)))
+    if wrapper == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        mesh = dist.init_device_mesh("cpu", (2,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    gc.collect()
+    meter.take_peak()
+    for step in range(4):
+        model(torch.randn(2, 4, 255)[dist.get_rank()]).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 2:
+            optimizer.load_state_dict(optimizer.state_dict())
+    peak = meter.take_peak()
+    parts = (p.to_local() if isinstance(p, DTensor) else p for p in model.parameters())
+    return [part.detach().numpy().tobytes() for part in parts], peak
+
+
 def check_scripts_that_do_not_compile():
     """The logits alone take more than the limit. This must come last."""
     eager = {wrapper: wrapped_training(wrapper) for wrapper in ("ddp", "fsdp2")}
+    tuned = {wrapper: tuning(wrapper) for wrapper in eager}
     auto.install("aot_eager")
+    for wrapper, (want, eager_peak) in tuned.items():
+        torch._dynamo.reset()
+        with config.patch(step_memory_limit=(limit := int(0.75 * eager_peak))):
+            got, peak = tuning(wrapper)
+        assert got == want and peak <= limit, (wrapper, got == want, peak, limit)
     for wrapper, (want, eager_peak) in eager.items():
         torch._dynamo.reset()
         with config.patch(step_memory_limit=LIMIT):

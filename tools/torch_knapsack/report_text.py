@@ -110,8 +110,11 @@ def _at_peak(report: Report) -> list[str]:
 
 
 def _moved(plan: dict[str, Any]) -> str:
-    size = plan.get("moved_bytes")
-    return f", plus moving {size_text(size)} off the device" if size else ""
+    if not (size := plan.get("moved_bytes", 0) + plan.get("parked_bytes", 0)):
+        return ""
+    costs = [w["slowdown"] for w in plan.get("ways", ()) if w["way"] != "recomputing"]
+    cost = f" {sum(costs):.0%} for" if costs else ""
+    return f", plus{cost} moving {size_text(size)} off the device"
 
 
 def _slowdown(plan: dict[str, Any]) -> str:
@@ -220,6 +223,14 @@ def render_step(report: Report) -> str:
         (f"  {name.replace('_', ' ')}", size_text(size))
         for name, size in report["breakdown"].items()
     ]
+    ways = [("Way", "frees", "slower")] + [
+        (
+            f"  {way['way'].replace('_', ' ')}",
+            size_text(way["freed_bytes"]),
+            _slowdown(way),
+        )
+        for way in plan.get("ways", ())
+    ]
     graphs = [("Graph", "calls", "holds", "peaks at", "input shapes")] + [
         (
             f"  {graph['graph']}",
@@ -244,6 +255,7 @@ def render_step(report: Report) -> str:
         f"({report['device']}, torch {report['torch']})",
         *_table(facts, "<<")[1:],
         *_table(parts, "<>"),
+        *(_table(ways, "<>>") if len(ways) > 1 else []),
         *_table(graphs, "<>>><"),
         *_table(sizes, "<>><"),
     ]

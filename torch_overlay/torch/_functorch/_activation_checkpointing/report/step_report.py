@@ -8,6 +8,7 @@ from ..peak_limit import format_peak_limit, parse_peak_limit
 from ..step.choosing import plan_step
 from ..step.planning import StepPlan
 from ..step.plans import Plans
+from ..step.prices import LinkRates
 from ..step.refusal import break_down
 from ..warn import logging_failure
 from .files import write_report
@@ -16,16 +17,37 @@ from .files import write_report
 _SIZE_ROWS = 6
 
 
+def _ways(plan: StepPlan, fastest: StepPlan, link: LinkRates) -> list[dict[str, Any]]:
+    """What each way of freeing memory frees in ``plan``, and how much it slows a step."""
+    unmoved = plan.sharing().peak_with_calls() + plan.moved() + plan.parked
+    moving = plan.time() - plan.compute_time() + plan.loose_seconds(link)
+    ways = {
+        "recomputing": (
+            max(fastest.sharing().peak_with_calls() - unmoved, 0),
+            max(plan.compute_time() - fastest.time(), 0),
+        ),
+        "moving_saved_tensors": (plan.moved(), moving),
+        "optimizer_in_pieces": (plan.freed_by_pieces(), 0),
+        "parking_optimizer_state": (plan.parked, link.of_state(plan.parked)),
+    }
+    return [
+        {"way": way, "freed_bytes": size, "slowdown": seconds / (fastest.time() or 1)}
+        for way, (size, seconds) in ways.items()
+    ]
+
+
 def _describe(plans: Plans, plan: StepPlan) -> dict[str, Any]:
     evidence, usable = plans.evidence(), 1 - plans.limit.reserve
     fastest = plan_step(evidence, 2**62)
 
-    def totals(plan: StepPlan) -> dict[str, float]:
+    def totals(plan: StepPlan) -> dict[str, Any]:
         return {
             "peak_bytes": plan.peak(),
             "share_redone": plan.share_redone(evidence.frontiers),
             "moved_bytes": plan.moved(),
-            "slowdown": plan.time() / (fastest.time() or 1) - 1,
+            "parked_bytes": plan.parked,
+            "slowdown": plan.compute_time() / (fastest.time() or 1) - 1,
+            "ways": _ways(plan, fastest, evidence.link),
         }
 
     low = max(plan_step(evidence, 0).peak(), plans.floor * plans.limit.is_set)

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections import deque
 from typing import NamedTuple, Protocol
 
 import torch
@@ -15,7 +16,7 @@ from .alarm import Alarm
 from .census import take_census
 
 
-_MARK = "step_memory_mark"
+_MARK, _FREED = "step_memory_mark", "step_memory_freed"
 # The CPU's level is counted again once this share of it is in doubt.
 _DOUBT = 0.005
 # The profiler keeps every event until it is drained, even through hours of eager code.
@@ -84,9 +85,11 @@ class CpuMeter:
         self._thread: int | None = None  # that is being recorded
         self._level = self._peak = 0
         self._readings: list[Reading] = []
-        # The bytes of older tensors that were freed: since the last drain, and since
-        # the last census. After a restart the profiler may have seen those too.
-        self._freed = self._doubt = 0
+        # The sizes of the older tensors that were freed since the last drain.
+        self._freed: deque[int] = deque()
+        # Their bytes since the last census. After a restart the profiler may have seen
+        # those too.
+        self._doubt = 0
         self._finalizers: list[weakref.finalize] = []
         # A census takes a fraction of a second. Each one that finds the level right
         # doubles the number of requests that are turned down before the next.
@@ -95,12 +98,14 @@ class CpuMeter:
         self._alarm = Alarm(self._drain, _DRAIN_SECONDS)
 
     def _note_freed(self, size: int) -> None:
-        self._freed += size
+        self._freed.append(size)
+        if self._thread == threading.get_ident():
+            self._record(_FREED)  # so that the readings before it still count it
 
     def _start(self) -> None:
         census = take_census("cpu")
         self._level = self._peak = census.total
-        self._freed, self._readings = 0, []
+        self._freed, self._readings = deque(), []
         for storage in census.storages:
             finalizer = weakref.finalize(storage, self._note_freed, storage.nbytes())
             finalizer.atexit = False
@@ -112,11 +117,20 @@ class CpuMeter:
         self._thread = threading.get_ident()
         self._alarm.start()
 
+    def _record(self, name: str) -> None:
+        # Unlike ``record_function``, this is no op, so it is safe under any tracer.
+        torch.autograd._enable_record_function(True)
+        handle = torch._C._autograd._record_function_with_args_enter(name)
+        torch.autograd._enable_record_function(False)
+        torch._C._autograd._record_function_with_args_exit(handle)
+
     def mark(self) -> None:
         if self._thread is not None:
-            torch.autograd._enable_record_function(True)
-            with torch.autograd.profiler.record_function(_MARK):
-                torch.autograd._enable_record_function(False)
+            self._record(_MARK)
+
+    def _take_off_freed(self) -> None:
+        size = self._freed.popleft()
+        self._level, self._doubt = self._level - size, self._doubt + size
 
     def _drain(self) -> bool:
         """Take in the profiler's events so far. False if that cannot be done now."""
@@ -130,14 +144,16 @@ class CpuMeter:
         with self._busy:
             events = stop_recording()
             start_recording()
-            freed, self._freed = self._freed, 0
-            self._level, self._doubt = self._level - freed, self._doubt + freed
             for event in events:
                 if isinstance(event, int):
                     self._level += event
                     self._peak = max(self._peak, self._level)
                 elif event == _MARK:
                     self._take_reading()
+                elif event == _FREED and self._freed:
+                    self._take_off_freed()
+            while self._freed:  # by other threads
+                self._take_off_freed()
         return True
 
     def _take_reading(self) -> None:

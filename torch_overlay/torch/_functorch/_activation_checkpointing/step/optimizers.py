@@ -36,7 +36,7 @@ _KINDS_BY_NAME = {
     "Adamax": Kind(lambda _: 2, 1),
     "ASGD": Kind(lambda _: 1, 1),
     "NAdam": Kind(lambda _: 2, 1),
-    "RAdam": Kind(lambda _: 2, 1),
+    "RAdam": Kind(lambda _: 2, 3),
     "Rprop": Kind(lambda _: 2, 3),
     "Adafactor": Kind(lambda _: 0, 2, is_elementwise=False),
     "Muon": Kind(lambda _: 1, 3, is_elementwise=False),

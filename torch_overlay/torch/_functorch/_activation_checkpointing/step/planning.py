@@ -84,6 +84,11 @@ class StepPlan(NamedTuple):
         """Of the compiled calls, with the copies of what they hold."""
         return sum(self.calls[g] * share.time for g, share in self.shares.items())
 
+    def compute_time(self) -> float:
+        """The same, without the copies."""
+        shares = self.shares.items()
+        return sum(self.calls[g] * s.mean(lambda plan: plan.time) for g, s in shares)
+
     def loose_moved(self) -> int:
         return int(max(self.movable - self.allowance, 0))
 

@@ -229,7 +229,8 @@ class Room:
         # needs that plan's peak. Gradients, and state that cannot be parked, make way.
         over = observer.level + peak - self._plans.limit.target
         size = over if is_read else self._excess(peak)
-        if call.compile.has_share and size > 0:
+        # A backward that hands its gradients over touches both, so it has to do without.
+        if call.compile.has_share and size > 0 and not call.compile.hands_over:
             observer.offloader.set_aside(self._unread(tangents), size)
 
     def _unsummed_gradients(self) -> list[torch.UntypedStorage]:
