@@ -211,6 +211,11 @@ class StepPlanner(PeakPlanner):
             # A checkpoint needs the same compile twice, so one has to serve all sizes.
             room = 0 if self._request.is_checkpointed else room / _LEAN_GROWTH
         plan = space.lean(room, is_followed=not space.returns_a_loss())
+        if graph.can_move and not (self._request.is_checkpointed or graph.holds_twice):
+            # What a call holds can be moved away, but its own peak has to fit.
+            needs = plan.peak - space.model.parameter_gradient_bytes()
+            if needs > controller.room.free(parks_state=True) > 0:
+                plan = min(plan, space.frontier()[0], key=lambda plan: plan.peak)
         is_lowest = plan.peak > room
         growth = math.inf if is_lowest else _LEAN_GROWTH * room / max(plan.peak, 1)
         compile = self._compile(graph, plan, growth)
