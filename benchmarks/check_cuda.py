@@ -6,14 +6,12 @@ that is capped to the size that it needs. ``--device sim`` runs them with no GPU
 
 import argparse
 import functools
-import gc
 import logging
 import os
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch_knapsack
 
@@ -23,9 +21,9 @@ torch_knapsack.activate()
 import torch  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
 from torch._functorch import config  # noqa: E402
-from torch._functorch._activation_checkpointing.step.link import link_of  # noqa: E402
 
 from . import architectures, long_runs  # noqa: E402
+from .check_copies import copies  # noqa: E402
 from .common import markdown_table, ratio_text  # noqa: E402
 from .compiling import compiled_step, lowest_limit, paired_ratio, taking_turns  # noqa: E402
 from .devices.isolated import Device, run_isolated  # noqa: E402
@@ -36,7 +34,6 @@ from .language_model import LanguageModel  # noqa: E402
 Result = tuple[str, bool]
 Workload = tuple[torch.nn.Module, Callable[[], Any]]
 MOST_OVER_THE_LIMIT = 1.02
-TIMED_STEPS = 5
 # No check starts after this many seconds, so that the table comes within ten minutes.
 DEADLINE = 510
 # The checks that are run again under Inductor, on a real card.
@@ -201,80 +198,6 @@ def generous_limit(device: Device, backend: str) -> Result:
         optimizer.step()
     count = counters["aot_autograd"]["total"]
     return f"{count} compiles, for stock's 1", count <= 2
-
-
-def _hidden_share(device: Device, trial: Callable[[], float]) -> str:
-    """``trial`` times a step. It runs as it is, and then with each copy awaited."""
-    copy, seconds, sizes = (
-        type(link := link_of(torch.device(device.name, 0))).copy,
-        [],
-        [],
-    )
-
-    def awaited(self: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
-        torch.accelerator.synchronize()
-        start, transfer = time.perf_counter(), copy(self, target, source)
-        torch.accelerator.synchronize()
-        seconds.append(time.perf_counter() - start)
-        sizes.append(source.nbytes)
-        return transfer
-
-    beside = trial()
-    with mock.patch.object(type(link), "copy", awaited):
-        in_turn = trial()
-    copying = sum(seconds) / TIMED_STEPS
-    return (
-        f"{sum(sizes) / TIMED_STEPS / 2**20:.0f} MiB a step at "
-        f"{sum(sizes) / sum(seconds) / 1e9:.1f} GB/s, "
-        f"{min(max((in_turn - beside) / copying, 0), 1):.0%} of it hidden"
-    )
-
-
-def copies(width: int, rows: int, share: float, device: Device, backend: str) -> Result:
-    """Weights to the bit, the peak, and how much of the copying is hidden.
-
-    The sizes are for a card. ``share`` is that of eager mode's peak which the limit is.
-    """
-    width, rows = (width, rows) if device.name == "cuda" else (width // 16, rows // 16)
-
-    def build(compiles: bool) -> tuple[Callable[[], None], Callable[[], list[Any]]]:
-        torch.manual_seed(0)
-        layers = [torch.nn.Linear(width, width, device=device.name) for _ in range(24)]
-        parameters = [p for layer in layers for p in layer.parameters()]
-        optimizer = torch.optim.AdamW(parameters)
-        block = torch.compile(
-            lambda layer, x: layer(x).sin(), backend=backend, disable=not compiles
-        )
-
-        def step() -> None:
-            x = torch.randn(rows, width, device=device.name, requires_grad=True)
-            functools.reduce(lambda x, m: block(m, x), layers, x).mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return step, lambda: [p.detach().cpu() for p in parameters]
-
-    def timed() -> float:
-        torch.accelerator.synchronize()
-        start = time.perf_counter()
-        for _ in range(TIMED_STEPS):
-            step()
-        torch.accelerator.synchronize()
-        return (time.perf_counter() - start) / TIMED_STEPS
-
-    step, weights = build(False)
-    timed()
-    want, limit = weights(), int(share * device.take_peak())
-    config.step_memory_limit = limit  # type: ignore[attr-defined]
-    step, weights = build(True)
-    gc.collect()
-    device.resize(limit)
-    device.take_peak()
-    timed()
-    is_same = all(map(torch.equal, weights(), want))
-    hidden, peak = _hidden_share(device, timed), device.take_peak() / limit
-    bits = "the same bits" if is_same else "other bits"
-    return f"{bits}, peak {peak:.2f} of the limit, {hidden}", is_same and peak <= 1
 
 
 CHECKS: dict[str, Callable[[Device, str], Result]] = {

@@ -1,6 +1,6 @@
 """Steps that fit only by moving tensors off the device: ``make bench-moves``.
 
-Each script of ``full_tunes.py`` runs under ``run --limit``, with a hard cap of that size.
+Each script of ``full_tunes.py`` runs under ``run --limit``, and a cap of that size.
 """
 
 import argparse

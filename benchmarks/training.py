@@ -218,13 +218,13 @@ def main() -> None:
         dist.init_process_group("gloo")
     steps: list[tuple[int, int, float]] = []
 
-    copied, digests = [], []
+    copied: list[int] = []
+    digests: list[str] = []
 
     def note(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         compiles = counters["aot_autograd"]["total"]
-        peak, to_host, *_ = (
-            sim.take_counts() if device is sim else (meter.take_peak(), 0)
-        )
+        counts = sim.take_counts() if device is sim else (meter.take_peak(), 0)
+        peak, to_host = counts[:2]
         steps.append((peak, compiles, time.process_time()))
         copied.append(to_host)
         if run.args.digest:

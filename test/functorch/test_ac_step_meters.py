@@ -72,6 +72,14 @@ class TestMeters(TestCase):
         del older
         self.assertEqual([level - base for level, _ in meter.read()], [0, -MIB])
 
+    def test_an_older_storage_that_is_emptied_is_freed_once(self):
+        older = block(MIB)
+        meter, base = self.started()
+        meters.free_storage(older.untyped_storage())
+        meter.mark()
+        del older
+        self.assertEqual([level - base for level, _ in meter.read()], [-MIB, -MIB])
+
     def test_events_do_not_pile_up_between_readings(self):
         with mock.patch.object(meters, "_DRAIN_SECONDS", 0.001):
             meter, base = self.started()

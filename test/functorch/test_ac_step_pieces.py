@@ -176,9 +176,11 @@ class TestPieces(TestCase):
                     raise OSError(errno.ENOSPC, "No space left on device")
                 return take(file, size)
 
-            with mock.patch.object(link._File, "take", until_full):
-                with self.assertRaisesRegex(link.HostFullError, "No space.*TMPDIR"):
-                    in_pieces(got, 0)
+            with (
+                mock.patch.object(link._File, "take", until_full),
+                self.assertRaisesRegex(link.HostFullError, "No space.*TMPDIR"),
+            ):
+                in_pieces(got, 0)
             self.assert_same(got, want)
             in_pieces(got, 0), want.step()
             self.assert_same(got, want)

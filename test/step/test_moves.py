@@ -95,9 +95,11 @@ def late_copies():
     accelerator = types.SimpleNamespace(current_stream=lambda _: main)
     patched = types.SimpleNamespace(**vars(torch))
     patched.Stream, patched.accelerator = LateStream, accelerator
-    with mock.patch.object(link, "torch", patched):
-        with mock.patch.object(torch.Tensor, "copy_", late_copy):
-            yield
+    with (
+        mock.patch.object(link, "torch", patched),
+        mock.patch.object(torch.Tensor, "copy_", late_copy),
+    ):
+        yield
     assert LateStream.copies and LateStream.faults == []
 
 

@@ -152,7 +152,9 @@ def test_a_full_host_is_a_clear_error_that_changes_nothing(device):
     set_limit(3 * SIZE)
     tuning = Tuning(device)
     want = tuning.weights()
-    with mock.patch.object(link, "free_host_memory", lambda: 1000):
-        with pytest.raises(RuntimeError, match="optimizer state.*host has no room"):
-            tuning.steps(1)
+    with (
+        mock.patch.object(link, "free_host_memory", lambda: 1000),
+        pytest.raises(RuntimeError, match="optimizer state.*host has no room"),
+    ):
+        tuning.steps(1)
     assert tuning.weights() == want and not any(tuning.optimizer.state.values())

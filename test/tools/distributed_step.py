@@ -209,7 +209,7 @@ def wrapped_training(wrapper):
 
 
 def tuning(wrapper):
-    """The weights and the peak of a step that AdamW's state dominates, with a resume."""
+    """The weights and the peak of steps that AdamW's state dominates."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(255, 255) for _ in range(12)))
     if wrapper == "ddp":

@@ -21,7 +21,7 @@ NEVER_SAVED = "never_saved"
 
 
 class HandOver(NamedTuple):
-    """Gradients that the backward gives away as it computes them, and does not return."""
+    """Gradients that the backward gives away as soon as it has computed them."""
 
     places: frozenset[int] = frozenset()  # in ``JointGraph.gradients``
     # Makes the backward that the partitioner has cut do so.

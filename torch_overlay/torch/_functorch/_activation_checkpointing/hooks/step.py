@@ -186,7 +186,7 @@ def _controller_for(device: torch.device) -> Controller | None:
     _compile_ids.clear()
     _compile_ids[name] = context
     _controller = Controller(device, settings, write_step_report)
-    _controller.room.uses_compiled_autograd = (
+    _controller.lean.uses_compiled_autograd = (
         torch._dynamo.config.compiled_autograd or in_compiled_autograd()
     )
     _watch_the_process()
@@ -202,7 +202,7 @@ def can_limit(device: torch.device) -> bool:
 
 
 def controller_on(device: torch.device) -> Controller | None:
-    """An optimizer may step before anything is compiled, to make its state for a load."""
+    """An optimizer may step before anything is compiled, to make state for a load."""
     if _controller is None and config.step_memory_limit is not None:
         return _controller_for(device) if can_limit(device) else None
     return _controller if can_limit(device) else None

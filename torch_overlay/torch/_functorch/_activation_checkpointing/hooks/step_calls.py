@@ -87,7 +87,7 @@ def watching_training(
 
         def on_event(event: BackwardEvent, tensors: Sequence[Any]) -> None:
             if event == "backward":
-                controller.room.uses_compiled_autograd |= in_compiled_autograd()
+                controller.lean.uses_compiled_autograd |= in_compiled_autograd()
                 call.is_retained = (
                     torch._C._autograd._get_current_graph_task_keep_graph()
                 )

@@ -18,7 +18,7 @@ _SIZE_ROWS = 6
 
 
 def _ways(plan: StepPlan, fastest: StepPlan, link: LinkRates) -> list[dict[str, Any]]:
-    """What each way of freeing memory frees in ``plan``, and how much it slows a step."""
+    """What each way of freeing memory frees in ``plan``, and what that costs."""
     unmoved = plan.sharing().peak_with_calls() + plan.moved() + plan.parked
     moving = plan.time() - plan.compute_time() + plan.loose_seconds(link)
     ways = {

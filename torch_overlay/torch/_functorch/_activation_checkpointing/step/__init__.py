@@ -2,7 +2,7 @@
 
 A graph is compiled before the next one is seen, and before anyone knows how often it is
 called. So each graph first gets a lean plan. ``recorder`` measures a step of those,
-``planning`` divides the room that is left, and ``controller`` has Dynamo recompile the
+``choosing`` divides the room that is left, and ``controller`` has Dynamo recompile the
 graphs that gain. The lean compiles are kept, for steps that differ from the plan.
 
 call      One forward of a compiled graph, with its backward. It is *waiting* between
@@ -15,7 +15,10 @@ load      A number proportional to a graph's activations at some input sizes.
 lean      Of a plan: with a low peak, and holding little. Its speed comes second.
 frontier  A graph's plans that no other beats in both memory and time.
 mix       Some calls of a repeated block run its share, and the rest run lean.
-allowance The bytes of what eager code saves that may stay on the device.
+loose     Of a saved tensor: no compiled call holds it. Eager code has saved it, or it
+          is a call's input or result.
+parked    Of optimizer state: on the host, but for the piece that is being updated.
+allowance The bytes of loose tensors, or of state, that may stay on the device.
 floor     The bytes that a new run needs to get through its first steps.
 share     The plan that a graph gets once the step's room is divided.
 target    The limit less its reserve. Plans are made for the target.

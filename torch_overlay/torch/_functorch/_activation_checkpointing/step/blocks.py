@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..graphs.autograd_nodes import is_compiled_node
 from .census import slot_names
 from .link import link_of, Transfer
+from .meters import free_storage
 
 
 # Without this attribute, a tensor cannot be looked at without waking its checkpoint.
@@ -55,7 +56,7 @@ class Block:
         self.send()
         self._transfer.wait()
         self.is_moved = True
-        self.storage.resize_(0)
+        free_storage(self.storage)
 
     def _fetch_into(self, storage: torch.UntypedStorage) -> Transfer:
         return self._link.copy(_bytes_in(storage), self._host)  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ from .sharing import Moves, Share
 
 # A recompile has to save at least this share of the graphs' time.
 _LEAST_GAIN = 0.002
-# The price of a copy is a rough one, so a move that is not needed has to save this much.
+# The price of a copy is a rough one, so a needless move has to save this much.
 _LEAST_GAIN_OF_A_MOVE = 0.03
 # How much to offload is chosen among this many equal steps.
 _OFFLOAD_STEPS = 256
@@ -132,36 +132,28 @@ def _candidates(evidence: Evidence, unmoved: StepPlan) -> Iterator[StepPlan]:
             yield _changed(evidence, plan, fewest, plan.parked)
 
 
+def _least_time(evidence: Evidence, plan: StepPlan) -> float:
+    """Of its calls, with all the room that they could use."""
+    total = 0.0
+    for graph, share in plan.shares.items():
+        plans = [share.plan, *evidence.frontiers[graph].plans]
+        total += plan.calls[graph] * min(option.time for option in plans)
+    return total
+
+
 def plan_step(evidence: Evidence, target: int) -> StepPlan:
     """The fastest plan that was found to fit ``target``, or else the lowest."""
-    unmoved = as_running(evidence, target)
+    unmoved, link = as_running(evidence, target), evidence.link
     best = _Knapsack(evidence, unmoved, False).fastest()
-    link, fits = evidence.link, _excess(best) <= 0
-    if fits:
-        least = sum(
-            calls
-            * min(
-                plan.time
-                for plan in evidence.frontiers[graph].plans or [best.shares[graph].plan]
-            )
-            for graph, calls in best.calls.items()
-        )
-        to_beat = (1 - _LEAST_GAIN_OF_A_MOVE) * best.time()
-        if least + link.of_state(1) >= to_beat:
-            return best
-        plans = [
-            plan
-            for plan in _candidates(evidence, unmoved)
-            if _excess(plan) <= 0
-            and plan.seconds(link) < to_beat
-            and plan.moved() + plan.parked <= link.room
-        ]
-        return min(plans, key=lambda plan: plan.seconds(link), default=best)
+    to_beat = (1 - _LEAST_GAIN_OF_A_MOVE) * best.time()
+    if _excess(best) <= 0 and _least_time(evidence, best) >= to_beat:
+        return best
 
     def rank(plan: StepPlan) -> tuple[float, ...]:
         """If eager code alone passes the target, the calls should still stay within."""
         calls = plan.sharing().peak_with_calls() - target
-        is_too_much = plan.moved() + plan.parked > link.room
-        return max(_excess(plan), 0), max(calls, 0), is_too_much, plan.seconds(link)
+        fills_the_host = plan.moved() + plan.parked > link.room
+        seconds = to_beat if plan is best else plan.seconds(link)
+        return max(_excess(plan), 0), max(calls, 0), fills_the_host, seconds
 
     return min([best, *_candidates(evidence, unmoved)], key=rank)

@@ -13,6 +13,7 @@ from .boundary import StepBoundary
 from .errors import is_out_of_memory, StepLimitError
 from .graphs import Call, Compile
 from .history import History
+from .lean import LeanCompiles
 from .link import moving_frees_memory
 from .observer import Observer
 from .planning import StepPlan
@@ -52,7 +53,8 @@ class Controller:
         self.observer.find_parameters()
         limit, reserve = settings["step_memory_limit"], settings["step_memory_reserve"]
         self.plans = Plans(self.observer, LimitReader(limit, reserve, device), report)
-        self.room = Room(self.plans, self._boundary, may_offload)
+        self.lean = LeanCompiles(self.plans, self._boundary, may_offload)
+        self.room = Room(self.plans, self._boundary, self.lean)
         self.updates = Updates(self.plans)
         self.has_limit, self.graphs = limit is not None, self.plans.graphs
         # Whether any backward has kept its graph for another.
@@ -83,9 +85,7 @@ class Controller:
         if is_read and not (boundary.calls or in_backward()):
             self.check_peak()
             if not boundary.events["forward"]:
-                self._resident = (
-                    self.observer.level + self.observer.store.count().parked
-                )
+                self._resident = self.observer.level + self.observer.store.parked()
         return is_read
 
     def _is_expected(self, graph: str | None, is_read: bool) -> bool:
@@ -98,7 +98,7 @@ class Controller:
         if not is_read:  # go by what is known to be held
             gradients = self.observer.gradient_bytes() if in_backward() else 0
             is_grown = self._resident > self.plans.resident + forecast.slack
-            level = self._resident - self.observer.store.count().parked + gradients
+            level = self._resident - self.observer.store.parked() + gradients
             return not is_grown and forecast.expects(waiting, graph, level)
         if not forecast.expects(waiting, graph, self.observer.level):
             self.observer.recount()
@@ -140,7 +140,7 @@ class Controller:
         limit = self.plans.limit
         if self._boundary.events["forward"] or eager.step > limit.target:
             return 0
-        return self.room.free() / eager.call if self._read() else 0
+        return self.lean.free() / eager.call if self._read() else 0
 
     # What the hooks report, in the order of a step
 
@@ -159,15 +159,15 @@ class Controller:
                 self._boundary.events["done"] and self.observer.gradient_bytes()
             )
             if is_between and torch.is_grad_enabled() and is_accumulating:
-                self.room.stop_holding_gradients_twice()
+                self.lean.stop_holding_gradients_twice()
         if may_compile and not torch.is_grad_enabled():
-            self.room.retire_inference_compiles()
+            self.lean.retire_inference_compiles()
         if self.has_limit and self.graphs:
             self._choose_compiles(
                 is_expected := self._is_expected(None, is_read), is_hooked
             )
             if may_compile and not is_expected and torch.is_grad_enabled():
-                self.room.retire_lean_compiles()
+                self.lean.retire_lean_compiles()
 
     def compiled(self, compile: Compile | None) -> None:
         """``compile`` is None for a graph with no backward."""
@@ -366,7 +366,7 @@ class Controller:
         plans, observer = self.plans, self.observer
         if not self._boundary.events["backward"]:
             # The forward is not over, and its rest may add twice as much again.
-            level = observer.level + observer.store.count().parked
+            level = observer.level + observer.store.parked()
             peak += 2 * max(level - self._resident, 0)
         error = refusal.estimated(observer, plans.limit, peak, plans.floor, details)
         self._start_again()

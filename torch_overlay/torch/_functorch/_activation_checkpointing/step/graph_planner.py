@@ -84,7 +84,7 @@ class StepPlanner(PeakPlanner):
         names = [graph.name.split("#")[0] for graph in controller.graphs.values()]
         if name in names:  # under DDP, one compile makes several graphs
             name += f"#{names.count(name)}"
-        new = StepGraph(name, can_move=controller.room.may_offload)
+        new = StepGraph(name, can_move=controller.lean.may_offload)
         graph = controller.graphs.setdefault(_identity(self.joint), new)
         is_ddp = getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None)
         graph.can_mix &= is_ddp is None and self._request.has_limit
@@ -98,7 +98,7 @@ class StepPlanner(PeakPlanner):
             )
             graph.early_gradient_bytes = sum(sizes) - 2 * max(sizes, default=0)
             if not graph.compiles and controller.observer.has_gradient_hooks:
-                graph.hands_over = controller.room.gains_by_handing_over(graph)
+                graph.hands_over = controller.lean.gains_by_handing_over(graph)
             if graph.hands_over:
                 self.joint.hand_over = handing_over(self.joint)
         return graph
@@ -206,7 +206,7 @@ class StepPlanner(PeakPlanner):
 
     def _lean(self, controller: Controller, graph: StepGraph) -> Compile:
         space = self._plan_at(controller, self.range.current)
-        room = controller.room.free() * _CAUTION / (1 + graph.holds_twice)
+        room = controller.lean.free() * _CAUTION / (1 + graph.holds_twice)
         if self.range.is_dynamic:
             # A checkpoint needs the same compile twice, so one has to serve all sizes.
             room = 0 if self._request.is_checkpointed else room / _LEAN_GROWTH
@@ -214,7 +214,7 @@ class StepPlanner(PeakPlanner):
         if graph.can_move and not (self._request.is_checkpointed or graph.holds_twice):
             # What a call holds can be moved away, but its own peak has to fit.
             needs = plan.peak - space.model.parameter_gradient_bytes()
-            if needs > controller.room.free(parks_state=True) > 0:
+            if needs > controller.lean.free(parks_state=True) > 0:
                 plan = min(plan, space.frontier()[0], key=lambda plan: plan.peak)
         is_lowest = plan.peak > room
         growth = math.inf if is_lowest else _LEAN_GROWTH * room / max(plan.peak, 1)
@@ -289,7 +289,7 @@ def plan_inference_graph(module: torch.fx.GraphModule) -> None:
         controller = request.controller_for(device)
     size_range, room = SizeRange(module.graph), math.inf
     if controller is not None and request.has_limit:
-        room = controller.room.free() * _CAUTION
+        room = controller.lean.free() * _CAUTION
         room /= _LEAN_GROWTH if size_range.is_dynamic else 1
     peak = fit_inference(module, size_range.current, room)
     request.inference = InferenceCompile(peak)
@@ -298,7 +298,7 @@ def plan_inference_graph(module: torch.fx.GraphModule) -> None:
             slack = int(_LEAN_GROWTH * room) - peak
             size_range.guard_above(size_range.current, peak, slack)
             peak += slack
-        controller.room.retire_when_short_of(peak, request.inference)
+        controller.lean.retire_when_short_of(peak, request.inference)
 
 
 def planner_for_the_step(joint: PlanningGraph) -> PeakPlanner | None:

@@ -1,8 +1,8 @@
 """Give each parameter its gradient as soon as a compiled backward has computed it.
 
 A compiled backward returns all of its gradients at once. Under accumulation they then
-exist twice, and a hook that steps the optimizer and drops each one runs too late to save
-anything. So an op after each gradient *hands it over* to the parameter's own
+exist twice, and a hook that steps the optimizer and drops each one runs too late to
+save anything. So an op after each gradient *hands it over* to the parameter's own
 ``AccumulateGrad`` node, and the backward returns a placeholder, which a hook removes.
 
 That is done only where eager mode would do the same at that point: the call is the
@@ -59,7 +59,7 @@ def _storage(node: Node) -> int | None:
 
 
 def parameter_gradients(joint: PlanningGraph) -> dict[int, Node]:
-    """By their places among the gradients, the parameters whose own can be handed over."""
+    """The parameters whose gradients can be handed over, by the places of those."""
     primals = list(filter(is_primal, joint.node_info.inputs))
     # Tensor subclasses and effects change which input of autograd's node a primal is.
     kinds = {type(primal.meta.get("desc")).__name__ for primal in primals}
@@ -84,7 +84,7 @@ def handing_over(joint: PlanningGraph) -> HandOver:
 
     def edit(backward: GraphModule) -> None:
         graph, output = backward.graph, backward.graph.output_node()
-        results = list(output.args[0])  # type: ignore[arg-type]
+        results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
         readers = {_storage(arg): n for n in graph.nodes for arg in n.all_input_nodes}
         last_input = graph.find_nodes(op="placeholder")[-1]
         for place, storage in storages.items():
@@ -97,7 +97,7 @@ def handing_over(joint: PlanningGraph) -> HandOver:
                 results[place] = graph.call_function(op, arguments)
             with (value := gradient.meta["val"]).fake_mode:
                 results[place].meta["val"] = _placeholder(value)
-        output.args = (type(output.args[0])(results),)  # type: ignore[call-arg,misc]
+        output.args = (tuple(results),)
         backward.recompile()
 
     return HandOver(frozenset(storages), edit)

@@ -45,7 +45,7 @@ def is_on_host(storage: torch.UntypedStorage) -> bool:
 
 
 def laid_out_like(buffer: Tensor, like: Tensor) -> Tensor:
-    """The bytes of ``buffer``, as a dense tensor with the shape and type of ``like``."""
+    """The bytes of ``buffer``, as a dense tensor of the shape and type of ``like``."""
     strides = torch.empty_like(like, device="meta").stride()
     return buffer.view(like.dtype).as_strided(like.shape, strides).detach()
 

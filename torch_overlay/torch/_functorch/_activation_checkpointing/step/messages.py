@@ -59,7 +59,8 @@ def warn_of_a_full_host(what: str, error: Exception) -> None:
 def warn_of_no_graph() -> None:
     warn_once(
         "step_memory_limit has had no effect on activations, since no graph with a "
-        "backward was compiled. Wrap the model in torch.compile, with any backend but 'eager'."
+        "backward was compiled. Wrap the model in torch.compile, with any backend but "
+        "'eager'."
     )
 
 

@@ -24,6 +24,18 @@ _DRAIN_SECONDS = 10
 _MOST_SKIPPED = 63
 
 
+# For each storage that is older than the CPU's meter, what tells it that that is freed.
+_finalizers: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.finalize]
+_finalizers = weakref.WeakKeyDictionary()
+
+
+def free_storage(storage: torch.UntypedStorage) -> None:
+    """Free its memory, in a way that every meter sees. The object lives on."""
+    storage.resize_(0)
+    if (finalizer := _finalizers.pop(storage, None)) is not None:
+        finalizer()
+
+
 class Reading(NamedTuple):
     level: int
     peak: int  # since the reading before
@@ -90,7 +102,6 @@ class CpuMeter:
         # Their bytes since the last census. After a restart the profiler may have seen
         # those too.
         self._doubt = 0
-        self._finalizers: list[weakref.finalize] = []
         # A census takes a fraction of a second. Each one that finds the level right
         # doubles the number of requests that are turned down before the next.
         self._recounts_to_skip = self._backoff = 0
@@ -109,7 +120,7 @@ class CpuMeter:
         for storage in census.storages:
             finalizer = weakref.finalize(storage, self._note_freed, storage.nbytes())
             finalizer.atexit = False
-            self._finalizers.append(finalizer)
+            _finalizers[storage] = finalizer
         # A thread has one profiler, so this one has to make way for the user's.
         torch.autograd.profiler._start_hooks.append(self.stop)
         torch.autograd._enable_record_function(False)  # ops would only slow it down
@@ -197,8 +208,8 @@ class CpuMeter:
             stop_recording()
             torch.autograd._enable_record_function(True)
             torch.autograd.profiler._start_hooks.remove(self.stop)
-            while self._finalizers:
-                self._finalizers.pop().detach()
+            while _finalizers:
+                _finalizers.popitem()[1].detach()
 
 
 def meter_for(device: torch.device) -> Meter:

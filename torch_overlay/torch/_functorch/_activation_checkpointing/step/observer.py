@@ -49,14 +49,14 @@ class Observer:
         """Parameters that start to take gradients cause a compile, which calls this."""
         census = take_census(self.device.type)
         self.optimizers.update(census.optimizers)
-        self.count_state()
+        self.note_state()
         self.trainable_bytes = bytes_of(census.trainable, self.device.type)
         hooks = (param._post_accumulate_grad_hooks for param in census.trainable)
         self.has_gradient_hooks = any(hooks)
         if not self.read() and self.device.type == "cpu":
             self.level = census.total
 
-    def count_state(self) -> None:
+    def note_state(self) -> None:
         """The script may have loaded, cleared or replaced some."""
         for optimizer in list(self.optimizers):
             self.store.note(optimizer)

@@ -77,7 +77,7 @@ class Offloader:
         return storage if storage.nbytes() >= _SMALLEST else None
 
     def note_passed(self, tensors: Iterable[object]) -> None:
-        """``tensors`` enter or leave a compiled call, so that call does not hold them."""
+        """``tensors`` enter or leave a compiled call, so they are loose."""
         with _moving():
             storages = map(self._storage_of, tensors)
             self._passed.update(s for s in storages if s is not None)
@@ -85,7 +85,7 @@ class Offloader:
     def _adopt(self, node: Any) -> list[Block]:
         """Hook its saved tensors, unless that was done, and return their blocks."""
         if _BLOCKS not in node.metadata:
-            found = node.metadata[_BLOCKS] = weakref.WeakSet()
+            found = node.metadata[_BLOCKS] = weakref.WeakSet[Block]()
             for slot, tensor in saved_in(node):
                 if (storage := self._storage_of(tensor)) is None:
                     continue
@@ -109,9 +109,9 @@ class Offloader:
     ) -> int:
         """Keep the loose tensors of the graph behind ``tensors`` within the allowance.
 
-        Then go on, until ``size`` bytes are freed, with what the compiled ``calls`` hold
-        too. The oldest go first, since the backward needs them last. Returns the bytes
-        that were freed.
+        Then go on, until ``size`` bytes are freed, with what the compiled ``calls``
+        hold too. The oldest go first, since the backward needs them last. Returns the
+        bytes that were freed.
         """
         if not CAN_OFFLOAD:
             return 0

@@ -51,8 +51,8 @@ class ParkedState(dict[Any, Any]):
     """One parameter's state, of which some tensors are on the host.
 
     A script that reads one gets it on the device, as it expects. The tensor is *lent*:
-    it goes back when another parameter's state is read, or at the next compiled call. So
-    a loop over all of the state needs room for only a little of it. A CPU needs no
+    it goes back when another parameter's state is read, or at the next compiled call.
+    So a loop over all of the state needs room for only a little of it. A CPU needs no
     lending, since it can use a mapped file as it is.
     """
 
@@ -159,6 +159,13 @@ def parked_state(optimizer: optim.Optimizer, param: Tensor) -> ParkedState:
     if not isinstance(state := optimizer.state[param], ParkedState):
         state = optimizer.state[param] = ParkedState(state, param.device)
     return state
+
+
+def unpark(optimizer: optim.Optimizer, param: Tensor) -> None:
+    state = parked_state(optimizer, param)
+    for key in list(state):
+        state.fetch(key)
+    optimizer.state[param] = dict(dict.items(state))
 
 
 def load_parked(param: Tensor, saved: Any) -> dict[Any, Tensor]:

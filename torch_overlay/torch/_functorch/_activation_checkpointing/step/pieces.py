@@ -25,8 +25,8 @@ from .optimizers import (
 from .parking import elementwise, is_parkable, is_parked, parked_state
 
 
-# A parameter is cut at multiples of this many elements. A kernel then takes each element
-# through the same vector instructions as it would uncut, and gives the same bits.
+# A parameter is cut at multiples of this many elements. A kernel then takes each
+# element through the same vector instructions as it would uncut, for the same bits.
 _ALIGNMENT = 2**10
 # The state of this many pieces is on the device: coming, being updated, and leaving.
 _IN_FLIGHT = 3

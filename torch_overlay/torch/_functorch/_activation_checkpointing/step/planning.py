@@ -71,7 +71,7 @@ class StepPlan(NamedTuple):
         return Sharing(self.moments, self.shares, self.target)
 
     def peak(self) -> int:
-        """An optimizer takes the room that there is, up to what it needs to step whole."""
+        """An optimizer takes the room that there is, up to what a whole step needs."""
         updates = (min(o.size + o.optional, self.target) for o in self.moments.values())
         return max(self.sharing().peak(), max(updates, default=0))
 

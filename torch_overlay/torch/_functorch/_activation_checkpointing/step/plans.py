@@ -77,7 +77,7 @@ class Plans:
             if last.peak <= limit.size:  # it works, whatever the estimates say
                 allowance, parked = (
                     observer.offloader.allowance,
-                    observer.store.count().parked,
+                    observer.store.parked(),
                 )
                 plan = as_running(evidence, plan.target, allowance, parked)
             elif self.current is None:

@@ -38,7 +38,7 @@ class Breakdown(NamedTuple):
 def break_down(evidence: Evidence, plan: StepPlan, observer: Observer) -> Breakdown:
     census, parked_now = (
         take_census(observer.device.type),
-        observer.store.count().parked,
+        observer.store.parked(),
     )
     moment = plan.sharing().fullest()
     if plan.peak() > plan.sharing().peak():

@@ -11,10 +11,10 @@ from torch.utils import _pytree as pytree
 
 from ..kernels.probe import has_other_ranks
 from . import messages
-from .blocks import CAN_OFFLOAD
 from .boundary import StepBoundary
 from .census import storages_of
-from .graphs import Call, InferenceCompile, StepGraph
+from .graphs import Call, StepGraph
+from .lean import LeanCompiles
 from .link import HostFullError
 from .measured import MeasuredStep
 from .parking import take_back_loans
@@ -22,88 +22,31 @@ from .plans import Plans
 from .settings import FIRST_EAGER_SHARE
 
 
-# Gradients and Adam's two moments, which the first step has yet to allocate.
-_COPIES_TO_COME = 3
-# A lean compile is replaced once its peak is over this share of the free room.
-_LEAN_ENOUGH = 0.8
 # A plan may count on moving what a call holds only if this share of it can be moved.
 _ALMOST_ALL = 0.9
-# A graph hands its gradients over only if that frees this share of the limit.
-_WORTH_HANDING_OVER = 0.05
 
 
 class Room:
-    def __init__(self, plans: Plans, boundary: StepBoundary, may_offload: bool) -> None:
+    def __init__(
+        self, plans: Plans, boundary: StepBoundary, lean: LeanCompiles
+    ) -> None:
         self._plans, self._observer, self._boundary = plans, plans.observer, boundary
-        self.may_offload = may_offload and plans.limit.is_set and CAN_OFFLOAD
-        # It traces a compiled backward, which must then be free of side effects.
-        self.uses_compiled_autograd = False
+        self._lean, self._may_offload = lean, lean.may_offload
         # For the running backward, the gradients that its compiled calls have returned.
         # Autograd keeps them out of ``.grad`` until every call has added its part.
         self._unsummed: dict[int, list[weakref.ref[torch.UntypedStorage]]] = {}
-        # Those that have a lower variant, with the most that one of their calls takes.
-        self._inference: dict[InferenceCompile, int] = {}
-
-    def free(self, parks_state: bool = False) -> int:
-        """About what a lean call can take, once the waiting calls are offloaded."""
-        observer, plans = self._observer, self._plans
-        level, to_come = observer.level, observer.trainable_bytes
-        if parks_state:
-            level -= observer.store.count().on_device
-        if self.may_offload:
-            holding = (c for c in list(self._boundary.calls) if not c.is_checkpointed)
-            held = sum(call.footprint.held for call in holding)
-            level -= max(held - observer.offloader.count().held_moved, 0)
-        if plans.history.steps == 0 and not parks_state:
-            to_come *= _COPIES_TO_COME
-        room = plans.limit.target - level - max(to_come, plans.history.eager_rise())
-        return 0 if plans.limit.wants_lowest else max(room, 0)
-
-    def retire_lean_compiles(self) -> None:
-        """A lean plan was low enough for the room at its compile, which may be gone."""
-        room = _LEAN_ENOUGH * self.free()
-        for graph in self._plans.graphs.values():
-            for compile in graph.live_compiles(has_share=False):
-                peak = graph.charged(compile.plan.footprint).peak() * compile.growth
-                if peak > room and not (compile.is_lowest or graph.checkpointed):
-                    compile.is_stale = True
-
-    def gains_by_handing_over(self, graph: StepGraph) -> bool:
-        """It costs a compile, and a little time for each parameter in every backward."""
-        limit, observer = self._plans.limit, self._observer
-        needs = observer.level + _COPIES_TO_COME * observer.trainable_bytes
-        needs += max((plan.peak for plan in graph.plans), default=0)
-        room = needs if limit.wants_lowest else limit.target
-        is_large = graph.early_gradient_bytes > _WORTH_HANDING_OVER * room
-        return is_large and needs >= room and not self.uses_compiled_autograd
-
-    def stop_holding_gradients_twice(self) -> None:
-        """The next backward will add to gradients that exist."""
-        for graph in self._plans.graphs.values():
-            if not graph.hands_over and self.gains_by_handing_over(graph):
-                graph.start_handing_over()
-
-    def retire_when_short_of(self, peak: int, compile: InferenceCompile) -> None:
-        self._inference[compile] = peak
-
-    def retire_inference_compiles(self) -> None:
-        """The same for graphs with no backward, which need no room for gradients."""
-        room = _LEAN_ENOUGH * (self._plans.limit.target - self._observer.level)
-        for compile, peak in list(self._inference.items()):
-            if peak > room:
-                compile.is_current = False
-                del self._inference[compile]
 
     def _is_covered(self, is_planned: bool) -> bool:
         forecast = self._plans.forecast
         return is_planned and forecast is not None and forecast.fits
 
     def settle_state(self) -> None:
-        """A step is about to start. The script may have read or loaded state since."""
+        """Between steps, the script may have read or loaded state."""
         with contextlib.suppress(HostFullError):  # ``park`` says so, if it matters
             take_back_loans()
-            self._observer.count_state()
-            self._observer.store.keep_allowance()
+            if torch.is_grad_enabled():
+                self._observer.note_state()
+                self._observer.store.keep_allowance()
 
     def park(self, size: int) -> None:
         if size > 0 and self._plans.limit.is_set:
@@ -116,21 +59,21 @@ class Room:
         """A measured step has to learn how much could be offloaded."""
         observer = self._observer
         is_wanted = observer.recorder or observer.offloader.allowance < math.inf
-        return self.may_offload and bool(is_wanted)
+        return self._may_offload and bool(is_wanted)
 
     def keep_allowance(self, args: Iterable[object]) -> None:
         """Offload the loose tensors from before a call, beyond what may stay."""
         observer, offloader = self._observer, self._observer.offloader
-        if self.may_offload and self._plans.current is None:
-            room = FIRST_EAGER_SHARE * self.free(parks_state=True)
+        if self._may_offload and self._plans.current is None:
+            room = FIRST_EAGER_SHARE * self._lean.free(parks_state=True)
             offloader.allowance = min(offloader.allowance, room)
-        if self.may_offload:
+        if self._may_offload:
             offloader.note_passed(args)
         if self._follows_saved_tensors():
             observer.level -= offloader.make_room(args)
 
     def _waiting(self, graph: StepGraph | None = None) -> list[tuple[Call, Any]]:
-        """The calls that hold their saved tensors, the oldest first, with their nodes."""
+        """The calls that hold their saved tensors, oldest first, with their nodes."""
         calls = [
             c for c in list(self._boundary.calls) if graph in (None, c.compile.graph)
         ]
@@ -146,7 +89,7 @@ class Room:
     def _make_room(self, size: int, args: Iterable[object] = ()) -> None:
         """State comes last, since the step's end has to fetch it to no purpose."""
         observer = self._observer
-        if size > 0 and self.may_offload:
+        if size > 0 and self._may_offload:
             nodes = [node for _, node in self._waiting()]
             freed = observer.offloader.make_room(args, nodes, size)
             observer.level, size = observer.level - freed, size - freed
@@ -187,7 +130,7 @@ class Room:
     def after_forward(self, call: Call, results: Iterable[object]) -> None:
         """Move what the graph's share says. This call's copies may still be running."""
         graph, offloader = call.compile.graph, self._observer.offloader
-        if self.may_offload:
+        if self._may_offload:
             offloader.note_passed(results)
         if (moves := graph.moves) is None:
             return
@@ -229,7 +172,7 @@ class Room:
         # needs that plan's peak. Gradients, and state that cannot be parked, make way.
         over = observer.level + peak - self._plans.limit.target
         size = over if is_read else self._excess(peak)
-        # A backward that hands its gradients over touches both, so it has to do without.
+        # A backward that hands its gradients over touches both, so it does without.
         if call.compile.has_share and size > 0 and not call.compile.hands_over:
             observer.offloader.set_aside(self._unread(tangents), size)
 

@@ -25,7 +25,7 @@ class Mix(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """Of ``live`` calls that wait at once, what the first ``calls`` hold is moved away."""
+    """Of ``live`` calls that wait at once, what the first ``calls`` hold moves."""
 
     calls: int
     live: int

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import optim, Tensor
 
 from .link import link_of
 from .optimizers import copies_of, size_of, why_indivisible
-from .parking import elementwise, is_parkable, is_parked, parked_state
+from .parking import elementwise, is_parkable, is_parked, parked_state, unpark
 from .pieces import Reserved, stepping
 
 
@@ -41,20 +41,31 @@ class StateStore:
         self.device, self.may_park = device, may_park
         # The most bytes that stay on the device, of the state that can be parked.
         self.allowance: float = math.inf
-        # For each divisible optimizer, as of its last ``note``.
-        self._bytes: weakref.WeakKeyDictionary[optim.Optimizer, StateBytes]
-        self._bytes = weakref.WeakKeyDictionary()
+        # For each divisible optimizer, unless it is among those that have changed.
+        self._known: weakref.WeakKeyDictionary[optim.Optimizer, StateBytes]
+        self._known = weakref.WeakKeyDictionary()
+        self._changed: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
 
     def note(self, optimizer: optim.Optimizer) -> None:
-        """Its state may have changed."""
-        if self.may_park and why_indivisible(optimizer, self.device) is None:
-            self._count(optimizer)
-        else:
-            self._bytes.pop(optimizer, None)
+        """Its state may have changed. A step with room to spare never counts it."""
+        if self.may_park:
+            self._changed.add(optimizer)
 
-    def _count(self, optimizer: optim.Optimizer) -> None:
-        parts = (_bytes_for(optimizer, param) for param in _params(optimizer))
-        self._bytes[optimizer] = _total(parts)
+    @property
+    def _bytes(self) -> Mapping[optim.Optimizer, StateBytes]:
+        while self._changed:
+            self._known.pop(optimizer := self._changed.pop(), None)
+            if why_indivisible(optimizer, self.device) is None:
+                parts = (_bytes_for(optimizer, param) for param in _params(optimizer))
+                self._known[optimizer] = _total(parts)
+        return self._known
+
+    def parked(self) -> int:
+        return self.count().parked if link_of(self.device).held else 0
+
+    def is_idle(self) -> bool:
+        """Whether all state is on the device, and may stay there."""
+        return self.allowance == math.inf and not self.parked()
 
     def count(self) -> StateBytes:
         return _total(self._bytes.values())
@@ -64,8 +75,7 @@ class StateStore:
 
     def park(self, size: float) -> int:
         """Park at least ``size`` bytes, and little more. Returns the bytes freed."""
-        before = self.count().on_device
-        if size <= 0 or not before:
+        if size <= 0 or not (before := self.count().on_device):
             return 0
         rows = [
             (_bytes_for(optimizer, param).on_device, optimizer, param)
@@ -86,11 +96,12 @@ class StateStore:
                     size -= nbytes - _bytes_for(optimizer, param).on_device
         finally:
             for optimizer in {row[1] for row in rows}:
-                self._count(optimizer)
+                self.note(optimizer)
         return max(before - self.count().on_device, 0)
 
-    def keep_allowance(self) -> int:
-        return self.park(self.count().on_device - self.allowance)
+    def keep_allowance(self) -> None:
+        if self.allowance < math.inf:
+            self.park(self.count().on_device - self.allowance)
 
     def arrange(self, optimizer: optim.Optimizer, room: float) -> Reserved:
         """Before its step, decide where the state that it has or will make belongs.
@@ -105,16 +116,15 @@ class StateStore:
         link, reserved = link_of(self.device), Reserved()
         rows = [(group, p) for group, p in stepping(optimizer) if is_parkable(p)]
         for group, param in sorted(rows, key=lambda row: -size_of(row[1])):
-            if state := optimizer.state.get(param):
+            if optimizer.state.get(param):
                 if 0 < (size := _bytes_for(optimizer, param).parked) <= room:
-                    keys, room = [k for k, _ in elementwise(param, state)], room - size
-                    for key in keys:
-                        parked_state(optimizer, param).fetch(key)
+                    room -= size
+                    unpark(optimizer, param)
                 continue
             sizes = [size_of(param)] * copies_of(optimizer, group)
             if sum(sizes) <= room:
                 room -= sum(sizes)
             elif sizes:
                 reserved[param] = list(map(link.allocate, sizes))
-        self._count(optimizer)
+        self.note(optimizer)
         return reserved

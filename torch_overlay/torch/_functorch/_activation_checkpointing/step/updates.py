@@ -41,7 +41,7 @@ class Updates:
         unread = 0 if self._observer.read() else self._observer.trainable_bytes
         return self._observer.level + unread
 
-    def guess_allowance(self, working: int = 0) -> None:
+    def _guess_allowance(self, working: int = 0) -> None:
         """With no plan yet, the next step is taken to need what this one has so far.
 
         The optimizer's step itself needs ``working`` bytes.
@@ -60,7 +60,7 @@ class Updates:
         self._store.allowance = 0 if plans.limit.wants_lowest else max(room, 0)
 
     def lacks_room(self, optimizer: optim.Optimizer) -> bool:
-        """Whether the device itself, and not only the limit, is too small for its step."""
+        """Whether the device itself, not only the limit, is too small for its step."""
         observer, store = self._observer, self._store
         if not observer.read():
             return False
@@ -73,41 +73,38 @@ class Updates:
         is_over = observer.level + size > self._plans.limit.size
         return size > 0 and is_over and not has_room(self._device, observer.level, size)
 
+    def _room(self) -> int:
+        limit, level = self._plans.limit, self._level()
+        if not limit.is_set:
+            return limit.size
+        return 0 if limit.wants_lowest else limit.target - level
+
     def run(self, optimizer: optim.Optimizer, step: Callable[..., object]) -> bool:
         """True if it has stepped in pieces. If not, the caller runs ``step`` whole.
 
         Either way, the caller calls ``finish`` next.
         """
         plans, observer, store = self._plans, self._observer, self._store
-        if why_indivisible(optimizer, self._device) is not None:
+        store.note(optimizer)
+        room, (new, whole) = self._room(), needs_of(optimizer, self._device, True)
+        is_roomy = new + whole <= room and store.is_idle() and not observer.recorder
+        if is_roomy or why_indivisible(optimizer, self._device) is not None:
             return False
         forget_loans()
-        store.note(optimizer)
-        level, (state, temporaries) = (
-            self._level(),
-            needs_of(optimizer, self._device, True),
-        )
-        room = 0 if plans.limit.wants_lowest else plans.limit.target - level
-        room = room if plans.limit.is_set else plans.limit.size
-        new = state + store.parked_by(optimizer)
-        fits = new + temporaries <= room
-        least = temporaries
-        if observer.recorder is not None or not fits:
-            least = least_needs(optimizer, store.may_park)
+        least = least_needs(optimizer, store.may_park)
         if plans.current is None and plans.limit.is_set:
-            self.guess_allowance(min(least, temporaries))
+            self._guess_allowance(min(least, whole))
         if plans.graphs:
-            observer.mark("update", None, update=Update(state, least, temporaries))
-        before = store.count()
-        if fits and not before.parked and before.on_device + state <= store.allowance:
-            return False
+            observer.mark("update", None, update=Update(new, least, whole))
+        before = store.count().on_device
         with explaining_a_full_host(), torch.no_grad():
-            needed = min(least, temporaries) if new == state else least
-            reserved = store.arrange(optimizer, room - needed)
-            on_host = sum(b.nbytes for buffers in reserved.values() for b in buffers)
-            room -= store.count().on_device - before.on_device + state - on_host
-            if not (reserved or store.parked_by(optimizer)) and (
-                temporaries <= max(room, least)
+            stays = before + new <= store.allowance and not store.parked_by(optimizer)
+            stays &= new + min(least, whole) <= room
+            reserved = {} if stays else store.arrange(optimizer, room - least)
+            new -= sum(buffer.nbytes for row in reserved.values() for buffer in row)
+            room -= new + store.count().on_device - before
+            if whole <= max(room, least) and not (
+                reserved or store.parked_by(optimizer)
             ):
                 return False
             # Inside a backward, they would be measured as part of a compiled pass.

@@ -1,0 +1,93 @@
+"""The checks of ``check_cuda``, which activates the patches, on copies to the host."""
+
+import functools
+import gc
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.step.link import link_of
+
+from .devices.isolated import Device
+
+
+TIMED_STEPS = 5
+
+
+def _hidden_share(device: Device, trial: Callable[[], float]) -> str:
+    """``trial`` times a step. It runs as it is, and then with each copy awaited."""
+    copy, seconds, sizes = (
+        type(link := link_of(torch.device(device.name, 0))).copy,
+        [],
+        [],
+    )
+
+    def awaited(self: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
+        torch.accelerator.synchronize()
+        start, transfer = time.perf_counter(), copy(self, target, source)
+        torch.accelerator.synchronize()
+        seconds.append(time.perf_counter() - start)
+        sizes.append(source.nbytes)
+        return transfer
+
+    beside = trial()
+    with mock.patch.object(type(link), "copy", awaited):
+        in_turn = trial()
+    copying = sum(seconds) / TIMED_STEPS
+    return (
+        f"{sum(sizes) / TIMED_STEPS / 2**20:.0f} MiB a step at "
+        f"{sum(sizes) / sum(seconds) / 1e9:.1f} GB/s, "
+        f"{min(max((in_turn - beside) / copying, 0), 1):.0%} of it hidden"
+    )
+
+
+def copies(
+    width: int, rows: int, share: float, device: Device, backend: str
+) -> tuple[str, bool]:
+    """Weights to the bit, the peak, and how much of the copying is hidden.
+
+    The sizes are for a card. ``share`` is that of eager mode's peak which the limit is.
+    """
+    width, rows = (width, rows) if device.name == "cuda" else (width // 16, rows // 16)
+
+    def build(compiles: bool) -> tuple[Callable[[], None], Callable[[], list[Any]]]:
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(width, width, device=device.name) for _ in range(24)]
+        parameters = [p for layer in layers for p in layer.parameters()]
+        optimizer = torch.optim.AdamW(parameters)
+        block = torch.compile(
+            lambda layer, x: layer(x).sin(), backend=backend, disable=not compiles
+        )
+
+        def step() -> None:
+            x = torch.randn(rows, width, device=device.name, requires_grad=True)
+            functools.reduce(lambda x, m: block(m, x), layers, x).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step, lambda: [p.detach().cpu() for p in parameters]
+
+    def timed() -> float:
+        torch.accelerator.synchronize()
+        start = time.perf_counter()
+        for _ in range(TIMED_STEPS):
+            step()
+        torch.accelerator.synchronize()
+        return (time.perf_counter() - start) / TIMED_STEPS
+
+    step, weights = build(False)
+    timed()
+    want, limit = weights(), int(share * device.take_peak())
+    config.step_memory_limit = limit  # type: ignore[attr-defined]
+    step, weights = build(True)
+    gc.collect()
+    device.resize(limit)
+    device.take_peak()
+    timed()
+    is_same = all(map(torch.equal, weights(), want))
+    hidden, peak = _hidden_share(device, timed), device.take_peak() / limit
+    bits = "the same bits" if is_same else "other bits"
+    return f"{bits}, peak {peak:.2f} of the limit, {hidden}", is_same and peak <= 1

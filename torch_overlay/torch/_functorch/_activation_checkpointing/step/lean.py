@@ -1,0 +1,75 @@
+"""How much room a lean compile may take, and when it has to be compiled again."""
+
+from .blocks import CAN_OFFLOAD
+from .boundary import StepBoundary
+from .graphs import InferenceCompile, StepGraph
+from .plans import Plans
+
+
+# Gradients and Adam's two moments, which the first step has yet to allocate.
+_COPIES_TO_COME = 3
+# A lean compile is replaced once its peak is over this share of the free room.
+_LEAN_ENOUGH = 0.8
+# A graph hands its gradients over only if that frees this share of the limit.
+_WORTH_HANDING_OVER = 0.05
+
+
+class LeanCompiles:
+    def __init__(self, plans: Plans, boundary: StepBoundary, may_offload: bool) -> None:
+        self._plans, self._observer, self._boundary = plans, plans.observer, boundary
+        # Whether saved tensors can be moved off the device.
+        self.may_offload = may_offload and plans.limit.is_set and CAN_OFFLOAD
+        # It traces a compiled backward, which must then be free of side effects.
+        self.uses_compiled_autograd = False
+        # Those that have a lower variant, with the most that one of their calls takes.
+        self._inference: dict[InferenceCompile, int] = {}
+
+    def free(self, parks_state: bool = False) -> int:
+        """About what a lean call can take, once the waiting calls are offloaded."""
+        observer, plans = self._observer, self._plans
+        level, to_come = observer.level, observer.trainable_bytes
+        if parks_state:
+            level -= observer.store.count().on_device
+        if self.may_offload:
+            holding = (c for c in list(self._boundary.calls) if not c.is_checkpointed)
+            held = sum(call.footprint.held for call in holding)
+            level -= max(held - observer.offloader.count().held_moved, 0)
+        if plans.history.steps == 0 and not parks_state:
+            to_come *= _COPIES_TO_COME
+        room = plans.limit.target - level - max(to_come, plans.history.eager_rise())
+        return 0 if plans.limit.wants_lowest else max(room, 0)
+
+    def retire_lean_compiles(self) -> None:
+        """A lean plan was low enough for the room at its compile, which may be gone."""
+        room = _LEAN_ENOUGH * self.free()
+        for graph in self._plans.graphs.values():
+            for compile in graph.live_compiles(has_share=False):
+                peak = graph.charged(compile.plan.footprint).peak() * compile.growth
+                if peak > room and not (compile.is_lowest or graph.checkpointed):
+                    compile.is_stale = True
+
+    def gains_by_handing_over(self, graph: StepGraph) -> bool:
+        """It costs a compile, and a little time for each parameter in each backward."""
+        limit, observer = self._plans.limit, self._observer
+        needs = observer.level + _COPIES_TO_COME * observer.trainable_bytes
+        needs += max((plan.peak for plan in graph.plans), default=0)
+        room = needs if limit.wants_lowest else limit.target
+        is_large = graph.early_gradient_bytes > _WORTH_HANDING_OVER * room
+        return is_large and needs >= room and not self.uses_compiled_autograd
+
+    def stop_holding_gradients_twice(self) -> None:
+        """The next backward will add to gradients that exist."""
+        for graph in self._plans.graphs.values():
+            if not graph.hands_over and self.gains_by_handing_over(graph):
+                graph.start_handing_over()
+
+    def retire_when_short_of(self, peak: int, compile: InferenceCompile) -> None:
+        self._inference[compile] = peak
+
+    def retire_inference_compiles(self) -> None:
+        """The same for graphs with no backward, which need no room for gradients."""
+        room = _LEAN_ENOUGH * (self._plans.limit.target - self._observer.level)
+        for compile, peak in list(self._inference.items()):
+            if peak > room:
+                compile.is_current = False
+                del self._inference[compile]
