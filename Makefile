@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-models test-releases lint patches clean check-cuda
 .PHONY: bench bench-peak bench-limits bench-steps bench-slicing bench-time bench-long-runs bench-moves
+.PHONY: bench-startup
 
 demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
@@ -48,6 +49,9 @@ bench-steps: patches $(VENV)/.has-bench $(VENV)/.has-models
 
 bench-moves: patches $(VENV)/.has-bench $(VENV)/.has-models
 	$(BIN)/python -m benchmarks.moves $(ARGS)
+
+bench-startup: patches $(VENV)/.has-bench $(VENV)/.has-models
+	$(BIN)/python -m benchmarks.startup $(ARGS)
 
 bench-long-runs: patches $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.long_runs $(ARGS)

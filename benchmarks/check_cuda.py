@@ -24,8 +24,8 @@ from torch._functorch import config  # noqa: E402
 
 from . import architectures, long_runs  # noqa: E402
 from .check_copies import copies  # noqa: E402
-from .common import markdown_table, ratio_text  # noqa: E402
-from .compiling import compiled_step, lowest_limit, paired_ratio, taking_turns  # noqa: E402
+from .common import markdown_table, paired_ratio, ratio_text  # noqa: E402
+from .compiling import compiled_step, lowest_limit, taking_turns  # noqa: E402
 from .devices.isolated import Device, run_isolated  # noqa: E402
 from .language_model import LanguageModel  # noqa: E402
 

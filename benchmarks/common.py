@@ -1,7 +1,9 @@
 """What the benchmarks share: progress, tables, and a note of the machine."""
 
 import json
+import operator
 import platform
+import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +29,12 @@ def with_progress(jobs: Sequence[T]) -> Iterator[T]:
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def paired_ratio(ours: list[float], theirs: list[float]) -> tuple[float, float, float]:
+    """The median and the quartiles of our time over theirs, round by round."""
+    low, median, high = statistics.quantiles(map(operator.truediv, ours, theirs))
+    return median, low, high
 
 
 def ratio_text(ratio: Sequence[float], digits: int = 2) -> str:

@@ -1,8 +1,6 @@
 """What several benchmarks ask of the planner. Import it after ``activate()``."""
 
-import operator
 import random
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,12 +27,6 @@ def taking_turns(
             steps[index]()
             times[index].append(clock() - start)
     return times
-
-
-def paired_ratio(ours: list[float], theirs: list[float]) -> tuple[float, float, float]:
-    """The median and the quartiles of our time over theirs, round by round."""
-    low, median, high = statistics.quantiles(map(operator.truediv, ours, theirs))
-    return median, low, high
 
 
 def compiled_step(

@@ -16,8 +16,8 @@ from torch._functorch._activation_checkpointing.peak.decision import decide_by_b
 from torch._functorch._activation_checkpointing.peak.planner import PeakPlanner  # noqa: E402
 
 from . import models  # noqa: E402
-from .common import machine, markdown_table, ratio_text, with_progress  # noqa: E402
-from .compiling import paired_ratio, taking_turns  # noqa: E402
+from .common import machine, markdown_table, paired_ratio, ratio_text, with_progress  # noqa: E402
+from .compiling import taking_turns  # noqa: E402
 from .fake_compile import at_the_partitioner  # noqa: E402
 
 

@@ -14,8 +14,8 @@ import torch  # noqa: E402
 
 from torch_knapsack.measure import peak_bytes  # noqa: E402
 
-from .common import machine, ratio_text  # noqa: E402
-from .compiling import compiled_step, paired_ratio, taking_turns  # noqa: E402
+from .common import machine, paired_ratio, ratio_text  # noqa: E402
+from .compiling import compiled_step, taking_turns  # noqa: E402
 from .language_model import LanguageModel  # noqa: E402
 
 

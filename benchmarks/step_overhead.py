@@ -14,8 +14,8 @@ from torch._functorch._activation_checkpointing.hooks import (  # noqa: E402
     step_calls,
 )
 
-from .common import machine, ratio_text  # noqa: E402
-from .compiling import paired_ratio, taking_turns  # noqa: E402
+from .common import machine, paired_ratio, ratio_text  # noqa: E402
+from .compiling import taking_turns  # noqa: E402
 from .language_model import LanguageModel  # noqa: E402
 
 

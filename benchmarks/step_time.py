@@ -23,8 +23,8 @@ from torch._functorch._activation_checkpointing.peak.space import PlanSpace  # n
 from torch_knapsack.measure import peak_bytes  # noqa: E402
 
 from . import models, step_time_report  # noqa: E402
-from .common import save_results  # noqa: E402
-from .compiling import compiled_step, paired_ratio, taking_turns  # noqa: E402
+from .common import paired_ratio, save_results  # noqa: E402
+from .compiling import compiled_step, taking_turns  # noqa: E402
 from .fake_compile import at_the_partitioner  # noqa: E402
 
 

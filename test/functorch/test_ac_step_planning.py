@@ -13,6 +13,7 @@ from torch._functorch._activation_checkpointing.step.planning import (
     Evidence,
     Frontier,
 )
+from torch._functorch._activation_checkpointing.step.prices import LinkRates
 from torch._functorch._activation_checkpointing.step.sharing import Share
 from torch.testing._internal.common_utils import run_tests, TestCase
 
@@ -58,6 +59,39 @@ class TestStepPlanning(TestCase):
         self.assertEqual(plan_step(evidence, 366).moved(), 0)
         tight = plan_step(evidence, 300)
         self.assertEqual((tight.moved(), tight.shares["block"].plan), (66, LEAN))
+
+    def test_state_is_parked_as_little_as_will_do(self):
+        evidence = four_blocks()._replace(state=40)
+        got = [plan_step(evidence, target) for target in (110, 95, 0)]
+        self.assertEqual(
+            [(p.parked, p.peak()) for p in got], [(0, 110), (15, 95), (40, 70)]
+        )
+
+    def test_state_is_parked_where_that_is_cheaper_than_recomputing(self):
+        def chosen(bandwidth):
+            link = LinkRates(bandwidth, overlaps=True)
+            found = plan_step(four_blocks()._replace(state=60, link=link), 150)
+            return found.shares["block"].plan, found.parked
+
+        self.assertEqual([chosen(1), chosen(100)], [(MIDDLE, 0), (RICH, 40)])
+
+    def test_what_calls_hold_moves_where_the_compute_hides_that(self):
+        def chosen(**rates):
+            evidence = four_blocks(frontier=BLOCK._replace(can_move=True))
+            found = plan_step(evidence._replace(link=LinkRates(**rates)), 150)
+            return found.shares["block"].plan, found.moved(), found.peak()
+
+        self.assertEqual(chosen(bandwidth=1, overlaps=True), (MIDDLE, 0, 130))
+        self.assertEqual(chosen(bandwidth=100, overlaps=True), (RICH, 40, 150))
+        self.assertLessEqual(chosen(bandwidth=100, overlaps=True, room=30)[1], 30)
+
+    def test_an_optimizer_steps_whole_only_where_there_is_room(self):
+        evidence = four_blocks()
+        evidence.steps[0].add(Moment(), Sample(105, if_whole=100))
+        got = [plan_step(evidence, target) for target in (110, 300)]
+        self.assertEqual(
+            [(p.peak(), p.freed_by_pieces()) for p in got], [(110, 95), (205, 0)]
+        )
 
     def test_a_recompile_has_to_pay(self):
         frontier = BLOCK._replace(plans=[plan(5, 8.999)])

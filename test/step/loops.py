@@ -177,6 +177,8 @@ def set_limit(limit, **settings):
         setattr(config, name, value)
     messages, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: messages.append(record.getMessage())
+    # Whether a compile is slow enough for a line depends on the machine.
+    handler.addFilter(lambda record: not record.name.endswith("waiting"))
     logging.getLogger("torch._functorch._activation_checkpointing").addHandler(handler)
     return messages
 

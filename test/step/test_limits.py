@@ -1,7 +1,9 @@
 """What a limit comes to on a device, and what its refusal says."""
 
+import logging
 import os
 import pickle
+import queue
 import re
 
 import pytest
@@ -20,12 +22,17 @@ from loops import (
     whole,
 )
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._activation_checkpointing.hooks import step as step_hooks, waiting
 from torch._functorch._activation_checkpointing.peak_limit import (
     parse_peak_limit,
     PeakLimitError,
 )
 from torch._functorch._activation_checkpointing.step.allocator import free_host_memory
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.compilers import nop
+from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut
 
 
 @pytest.mark.only_on("sim")
@@ -191,3 +198,31 @@ def test_a_limit_that_cannot_act_says_so_after_the_first_step(device, is_compile
         update(model(torch.randn(8, 16)).sum(), optimizer)
     (message,) = messages
     assert ("end_step()" if is_compiled else "torch.compile") in message
+
+
+@pytest.mark.only_on("cpu")
+def test_a_long_compile_says_what_it_is_for(device):
+    lines, handler = queue.Queue(), logging.Handler()
+    handler.emit = lambda record: lines.put(record.getMessage())
+    waiting.log.addHandler(handler)
+    clock, seen = step_hooks._clock, []
+
+    def slow(module, _):
+        """As if the time for the next line had just run out."""
+        assert clock._stopped is not None
+        clock.stop()
+        clock._due = clock._seconds
+        clock.start()
+        seen.append(lines.get(timeout=60))
+        clock.stop()
+        clock._due = 10**6
+        return make_boxed_func(module)
+
+    set_limit(64 * MIB)
+    model = mlps(device, 2)
+    backend = aot_autograd(fw_compiler=slow, bw_compiler=nop, partition_fn=min_cut)
+    run, optimizer = torch.compile(model, backend=backend), sgd(model)
+    for _ in range(3):
+        update(run(torch.randn(4096, 16)).sum(), optimizer)
+    assert "first two steps" in seen[0] and "faster plans" in seen[-1]
+    assert clock._stopped is None

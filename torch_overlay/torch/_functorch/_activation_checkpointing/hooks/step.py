@@ -33,6 +33,7 @@ from .dynamo import allows_recompile, guard_on, in_compiled_autograd, may_recomp
 from .lines import trace_lines
 from .peak import checking_calls, warn_of_cuda_graphs
 from .step_calls import watching_inference, watching_training
+from .waiting import CompileClock
 
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,15 @@ _controller: Controller | None = None
 # context shows that ``torch._dynamo.reset()`` was called.
 _compile_ids: dict[str, CompileContext | None] = {}
 _stop_tracing: Callable[[], None] | None = None
+
+
+def _purpose() -> str:
+    if _controller is None or _controller.plans.current is None:
+        return "with lean plans on which to measure the first two steps"
+    return "with the faster plans that fit" if _controller.has_limit else ""
+
+
+_clock = CompileClock(_purpose)
 
 
 def _before_guards() -> None:
@@ -177,7 +187,7 @@ def _controller_for(device: torch.device) -> Controller | None:
     name = str(CompileContext.current_trace_id())
     was_reset = _compile_ids.setdefault(name, context) is not context
     if _controller and not was_reset and _is_for(_controller, device, settings):
-        _controller.observer.find_parameters()
+        _controller.note_compile()
         return _controller
     if _controller is not None:
         _controller.observer.meter.stop()
@@ -252,6 +262,8 @@ def joining_the_step() -> Iterator[StepRequest | None]:
     if has_limit:  # ranks recompile at different times
         settings.update(_sync_decision_cross_ranks=False)
         warn_of_cuda_graphs()
+        if CompileContext.current_compile_id():
+            _clock.start()
     if _controller is not None:
         _controller.observer.read()
         # PyTorch stops donating buffers only if a graph's first backward retains it,

@@ -6,11 +6,13 @@ plans, which ``sharing`` solves. A few pairs are tried, and the fastest is kept.
 """
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from ..memory_model.plan import Plan
 from .planning import as_running, Evidence, StepPlan
+from .prices import LinkRates
 from .sharing import Moves, Share
 
 
@@ -22,16 +24,12 @@ _LEAST_GAIN_OF_A_MOVE = 0.03
 _OFFLOAD_STEPS = 256
 
 
-def _moving(evidence: Evidence, plan: Plan, calls: int, live: int) -> list[Share]:
-    """``plan``, with what the first ``calls`` of its ``live`` calls hold moved away."""
-    link, held = evidence.link, plan.footprint.held
-    ways = [(calls, False, 0.0)]
-    if link.overlaps and live > 1:
-        ways.append((min(calls, live - 1), True, plan.time))
-    return [
-        Share(plan, moves=Moves(count, live, is_ahead, link.of_saved(held, compute)))
-        for count, is_ahead, compute in ways * bool(held)
-    ]
+def _moving(link: LinkRates, plan: Plan, live: int) -> Iterator[list[Share]]:
+    """``plan``, with what more and more of its ``live`` calls hold moved away."""
+    for is_ahead in (False, True) if link.overlaps else (False,):
+        if plan.footprint.held and (counts := range(1, live + 1 - is_ahead)):
+            seconds = link.of_saved(plan.footprint.held, plan.time * is_ahead)
+            yield [Share(plan, None, Moves(n, live, is_ahead, seconds)) for n in counts]
 
 
 class _Knapsack:
@@ -51,7 +49,8 @@ class _Knapsack:
         for graph in self._movable:
             live = self._sharing.other_calls(graph) + 1
             for plan in self._plans(graph):
-                self._options[graph] += _moving(evidence, plan, live, live)
+                ladders = _moving(evidence.link, plan, live)
+                self._options[graph] += [ladder[-1] for ladder in ladders]
 
     def _plans(self, graph: str) -> Sequence[Plan]:
         return [share.plan for share in self._plain[graph] if share.mix is None]
@@ -74,10 +73,8 @@ class _Knapsack:
             if lean := evidence.frontiers[graph].lean:
                 sharing.mix(graph, plans, lean)
             if graph in self._movable:
-                some = (
-                    _moving(evidence, p, n, live) for p in plans for n in range(1, live)
-                )
-                sharing.improve(graph, [share for shares in some for share in shares])
+                ladders = (_moving(evidence.link, plan, live) for plan in plans)
+                sharing.improve(graph, itertools.chain.from_iterable(ladders))
         best = running._replace(shares=sharing.shares)
         is_as_fast = running.time() * (1 - _LEAST_GAIN) <= best.time()
         highest = max(running.target, sharing.peak_with_calls())
@@ -114,17 +111,23 @@ def _least_parked(evidence: Evidence, plan: StepPlan, steps: int) -> int:
     return min(1 + max(_excess(_changed(evidence, plan, steps, 1)), 0), evidence.state)
 
 
-def _candidates(evidence: Evidence, unmoved: StepPlan) -> Iterator[StepPlan]:
-    """Plans that may move something. Each moves no more than its shares need."""
-    plain = _Knapsack(evidence, unmoved, False).lowest()
-    everything = _OFFLOAD_STEPS * bool(unmoved.movable)
+def _candidates(
+    evidence: Evidence, unmoved: StepPlan, seconds: float
+) -> Iterator[StepPlan]:
+    """Plans that may move something. Each moves no more than its shares need.
+
+    Those whose copies are sure to take more than ``seconds`` are of no interest.
+    """
+    link, plain = evidence.link, _Knapsack(evidence, unmoved, False).lowest()
+    state = int(min(evidence.state, seconds / link.of_state(1)))
+    loose = min(unmoved.movable, seconds / link.of_saved(1, math.inf, calls=0))
+    everything = math.ceil(_OFFLOAD_STEPS * loose / (unmoved.movable or 1))
     least = _fewest_steps(evidence, plain, everything)
     for steps in sorted({0, least, (least + everything) // 2, everything}):
         running = _changed(evidence, unmoved, steps, 0)
         lowest = _Knapsack(evidence, running, True).lowest()
         needed = [_least_parked(evidence, plan, steps) for plan in (lowest, plain)]
-        more = (needed[1] + evidence.state) // 2, evidence.state
-        for parked in sorted({*needed, *more}):
+        for parked in sorted({*needed, (needed[1] + state) // 2, state}):
             running = _changed(evidence, unmoved, steps, parked)
             plan = _Knapsack(evidence, running, True).fastest()
             plan = _changed(evidence, plan, steps, _least_parked(evidence, plan, steps))
@@ -146,7 +149,8 @@ def plan_step(evidence: Evidence, target: int) -> StepPlan:
     unmoved, link = as_running(evidence, target), evidence.link
     best = _Knapsack(evidence, unmoved, False).fastest()
     to_beat = (1 - _LEAST_GAIN_OF_A_MOVE) * best.time()
-    if _excess(best) <= 0 and _least_time(evidence, best) >= to_beat:
+    to_gain = math.inf if _excess(best) > 0 else to_beat - _least_time(evidence, best)
+    if to_gain <= link.overhead:
         return best
 
     def rank(plan: StepPlan) -> tuple[float, ...]:
@@ -156,4 +160,4 @@ def plan_step(evidence: Evidence, target: int) -> StepPlan:
         seconds = to_beat if plan is best else plan.seconds(link)
         return max(_excess(plan), 0), max(calls, 0), fills_the_host, seconds
 
-    return min([best, *_candidates(evidence, unmoved)], key=rank)
+    return min([best, *_candidates(evidence, unmoved, to_gain)], key=rank)

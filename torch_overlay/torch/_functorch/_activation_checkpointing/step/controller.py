@@ -169,6 +169,16 @@ class Controller:
             if may_compile and not is_expected and torch.is_grad_enabled():
                 self.lean.retire_lean_compiles()
 
+    def note_compile(self) -> None:
+        """A compile starts. Thawed parameters cause one, so this looks for them.
+
+        That takes a census, which is skipped in the middle of a forward, and for a
+        compile that the plan has asked for.
+        """
+        is_ours = any(g.awaits_compile() and g.runs_share for g in self.graphs.values())
+        if not (is_ours or self._boundary.calls):
+            self.observer.find_parameters()
+
     def compiled(self, compile: Compile | None) -> None:
         """``compile`` is None for a graph with no backward."""
         self._boundary.note("compiled", None)

@@ -13,6 +13,7 @@ class Forecast:
         # By this much the device may be fuller than planned. The other half of what is
         # free covers the allocator's rounding, and larger batches.
         self.slack = max(limit - peak, 0) // 2
+        self.moves = plan.moved() > 0
         self.most_waiting = max(step.most_waiting for step in steps)
         self._inference = {call for step in steps for call in step.inference}
         # The level at the start of each forward, by the waiting calls and the graph.
@@ -24,7 +25,7 @@ class Forecast:
         # The level before it is known which graph comes next. What eager code has saved
         # last is offloaded only after that.
         for waiting, levels in self._levels.items():
-            before = sharing.level_at(Moment(waiting)) if plan.moved() else 0
+            before = sharing.level_at(Moment(waiting)) if self.moves else 0
             levels[None] = max(before, *levels.values())
 
     def expects(

@@ -46,7 +46,6 @@ class Observer:
         return None if self.recorder is None else self.recorder.step
 
     def find_parameters(self) -> None:
-        """Parameters that start to take gradients cause a compile, which calls this."""
         census = take_census(self.device.type)
         self.optimizers.update(census.optimizers)
         self.note_state()

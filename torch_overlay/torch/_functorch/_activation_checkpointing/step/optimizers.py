@@ -75,6 +75,7 @@ def kind_of(optimizer: optim.Optimizer) -> Kind | None:
         # Optimizer wraps an inherited ``step`` for its hooks, if no one has yet.
         own = vars(base).get("step")
         inherited = [getattr(other, "step", None) for other in base.__bases__]
+        inherited += [getattr(step, "__wrapped__", None) for step in inherited]
         if "_init_group" in vars(base) or (
             own is not None and getattr(own, "__wrapped__", own) not in inherited
         ):

@@ -27,7 +27,7 @@ class LinkRates(NamedTuple):
 
         ``compute`` is the time of both passes, if the copies may run beside them.
         """
-        copy, compute = size / self.bandwidth, compute * self.overlaps
+        copy, compute = size / self.bandwidth, compute if self.overlaps else 0
         hiding = compute * _FORWARD_SHARE, compute * (1 - _FORWARD_SHARE)
         waits = sum(max(copy - hidden, _NEVER_HIDDEN * copy) for hidden in hiding)
         return waits + calls * self.overhead if size else 0

@@ -61,14 +61,18 @@ class Room:
         is_wanted = observer.recorder or observer.offloader.allowance < math.inf
         return self._may_offload and bool(is_wanted)
 
+    def _note_passed(self, tensors: Iterable[object]) -> None:
+        forecast = self._plans.forecast
+        if self._follows_saved_tensors() or (forecast and forecast.moves):
+            self._observer.offloader.note_passed(tensors)
+
     def keep_allowance(self, args: Iterable[object]) -> None:
         """Offload the loose tensors from before a call, beyond what may stay."""
         observer, offloader = self._observer, self._observer.offloader
         if self._may_offload and self._plans.current is None:
             room = FIRST_EAGER_SHARE * self._lean.free(parks_state=True)
             offloader.allowance = min(offloader.allowance, room)
-        if self._may_offload:
-            offloader.note_passed(args)
+        self._note_passed(args)
         if self._follows_saved_tensors():
             observer.level -= offloader.make_room(args)
 
@@ -130,8 +134,7 @@ class Room:
     def after_forward(self, call: Call, results: Iterable[object]) -> None:
         """Move what the graph's share says. This call's copies may still be running."""
         graph, offloader = call.compile.graph, self._observer.offloader
-        if self._may_offload:
-            offloader.note_passed(results)
+        self._note_passed(results)
         if (moves := graph.moves) is None:
             return
         waiting = self._waiting(graph)

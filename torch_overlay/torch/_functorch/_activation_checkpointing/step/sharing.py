@@ -4,9 +4,10 @@ This is a multiple-choice knapsack with one capacity for each moment. It is solv
 greedily, by time saved per byte. Each graph fills what is left when it recompiles.
 """
 
+import bisect
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..memory_model.plan import Footprint, Plan
@@ -228,13 +229,25 @@ class Sharing:
     def mix(self, graph: str, plans: Sequence[Plan], lean: Plan) -> None:
         """Give some calls a plan that is too large for all of them, if that pays."""
         live = self.other_calls(graph) + 1
-        mixed = [Share(p, Mix(n, live, lean)) for n in range(1, live) for p in plans]
-        self.improve(graph, mixed)
+        counts = range(live - 1, 0, -1)
+        self.improve(
+            graph, ([Share(p, Mix(n, live, lean)) for n in counts] for p in plans)
+        )
 
-    def improve(self, graph: str, shares: Sequence[Share]) -> None:
-        """Take the fastest of ``shares`` that fits, if it is faster."""
-        now = self.shares[graph]
-        shares = [share for share in shares if share.time < now.time]
-        excesses = self._excesses(graph, shares)
-        fitting = [share for share, excess in zip(shares, excesses) if excess <= 0]
-        self.choose(graph, min(fitting, key=lambda s: s.time, default=now))
+    def improve(self, graph: str, ladders: Iterable[Sequence[Share]]) -> None:
+        """Take the fastest share that fits, if it is faster than the present one.
+
+        Along each of the ``ladders``, shares get slower and smaller.
+        """
+        others = {flag: self._others(graph, flag) for flag in (False, True)}
+
+        def fits(share: Share) -> bool:
+            plan, mix, moves = share
+            return self._over(others[plan.is_exact], plan.footprint, mix, moves) <= 0
+
+        best = self.shares[graph]
+        for ladder in ladders:
+            if ladder and ladder[0].time < best.time:
+                index = bisect.bisect_left(ladder, True, key=fits)
+                best = min([best, *ladder[index : index + 1]], key=lambda s: s.time)
+        self.choose(graph, best)
