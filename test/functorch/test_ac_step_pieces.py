@@ -10,8 +10,14 @@ from unittest import mock
 
 import torch
 from ac_budget_utils import measured_peak
+from ac_planner_utils import planner_warnings
 from torch import optim
-from torch._functorch._activation_checkpointing.step import link, optimizers, pieces
+from torch._functorch._activation_checkpointing.step import (
+    link,
+    optimizers,
+    parking,
+    pieces,
+)
 from torch._functorch._activation_checkpointing.step.state_store import StateStore
 from torch.testing._internal.common_utils import run_tests, TestCase
 
@@ -145,10 +151,20 @@ class TestPieces(TestCase):
         loaded = make(optim.AdamW, {})
         loaded.load_state_dict(torch.load(file, weights_only=True))
         self.assertEqual(loaded.state_dict(), want.state_dict(), atol=0, rtol=0)
-        self.assertEqual(
-            set(map(type, (twin := copy.deepcopy(got)).state.values())), {dict}
-        )
-        self.assert_same(twin, want)
+        self.assert_same(copy.deepcopy(got), want)
+        torch.save(list(got.state.values()), file := io.BytesIO())
+        file.seek(0)
+        self.assertEqual(torch.load(file, weights_only=True), list(want.state.values()))
+
+    def test_a_state_dict_that_is_kept_follows_its_tensors_to_the_host(self):
+        optimizer = make(optim.AdamW, {})
+        parking.watch_saving(optimizer)
+        give_gradients(optimizer, 0)
+        optimizer.step()
+        kept = optimizer.state_dict()["state"][0]["exp_avg"]
+        self.assertEqual(in_pieces(optimizer, 0).on_device, 0)
+        self.assertTrue(parking.is_parked(kept))
+        self.assertEqual(kept, optimizer.state_dict()["state"][0]["exp_avg"])
 
     def test_a_tensor_that_the_script_holds_stays_its_state(self):
         optimizer = make(optim.AdamW, {})
@@ -157,7 +173,9 @@ class TestPieces(TestCase):
         state = optimizer.state[params_of(optimizer)[0]]
         held, view = state["exp_avg"], state["exp_avg_sq"][1:]
         del state
-        self.assertEqual(in_pieces(optimizer, 0).on_device, 2 * held.nbytes)
+        with planner_warnings() as warnings:
+            self.assertEqual(in_pieces(optimizer, 0), (0, 2 * 4 * (40 * 40 + 50 * 90)))
+        self.assertRegex(warnings[0], "the script.*holds those tensors")
         state = optimizer.state[params_of(optimizer)[0]]
         self.assertIs(held, state["exp_avg"])
         self.assertEqual(view.data_ptr(), state["exp_avg_sq"][1:].data_ptr())

@@ -14,6 +14,32 @@ def test_accumulation_does_not_hold_gradients_twice(device):
     assert complaints(messages) == [] and "off the device" not in messages[-1]
 
 
+def late_and_uneven(tuning):
+    for step in range(9):
+        for rows in (8,) if step < 4 else (8, 7) if step == 8 else (8, 8):
+            tuning.backward(rows)
+        tuning.optimizer.step()
+        tuning.optimizer.zero_grad()
+    return tuning.weights()
+
+
+def zeroed_in_place(tuning):
+    for _ in range(4):
+        tuning.backward()
+        tuning.optimizer.step()
+        tuning.optimizer.zero_grad(set_to_none=False)
+    return tuning.weights()
+
+
+@pytest.mark.only_on("sim")
+@pytest.mark.parametrize("loop", [late_and_uneven, zeroed_in_place])
+def test_other_loops_that_add_to_their_gradients(device, loop):
+    want = loop(Tuning(device, None, torch.optim.SGD))
+    messages = fill_the_device(device, int(2.6 * SIZE))
+    assert loop(Tuning(device, "all", torch.optim.SGD)) == want
+    assert complaints(messages) == []
+
+
 def stepping_in_backward(tuning):
     """As in PyTorch's tutorial. Returns the weights, and how often hooks ran."""
     optimizers = {p: torch.optim.AdamW([p]) for p in tuning.model.parameters()}

@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from benchmarks.devices import sim
+from torch_knapsack.auto import loading
 
 
 # Of the parameters.
@@ -42,8 +43,8 @@ class Tuning:
             "blocks": lambda: nn.Sequential(*map(compiled, self.model)),
         }[compiles]()
 
-    def backward(self):
-        x = torch.randn(8, 256, device=self.device.name)
+    def backward(self, rows=8):
+        x = torch.randn(rows, 256, device=self.device.name)
         self.run(x).square().mean().backward()
 
     def steps(self, count, micro_batches=1):
@@ -114,6 +115,28 @@ def test_all_that_a_script_does_with_its_optimizer(device, form):
         torch.testing.assert_close(
             *(torch.load(f"{folder}/{name}", "cpu")["state"] for name in "ab")
         )
+
+
+@pytest.mark.only_on("sim")
+def test_a_checkpoint_that_is_loaded_onto_the_device_and_kept(device):
+    def train(tuning):
+        tuning.optimizer.load_state_dict(saved := torch.load(path, device.name))
+        weights = tuning.steps(3).weights()
+        for state in tuning.optimizer.state.values():  # as Lightning does at its end
+            for key, value in state.items():
+                state[key] = value.cpu()
+        rows = (*saved["state"].values(), *tuning.optimizer.state.values())
+        return weights, sum(state["exp_avg"].is_cpu for state in rows)
+
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save(
+            Tuning(device, None).steps(1).optimizer.state_dict(), path := file.name
+        )
+        want, _ = train(Tuning(device, None))
+        messages = fill_the_device(device, int(2.6 * SIZE))
+        loading.install()
+        got, on_the_host = train(Tuning(device))
+    assert got == want and on_the_host > 24 + 6 and complaints(messages) == []
 
 
 def test_parked_state_serves_once_the_limit_is_gone(device):

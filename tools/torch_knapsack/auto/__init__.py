@@ -4,7 +4,8 @@ A *root* is the outermost module of a call. A *region* is a module that is compi
 one graph, such as a transformer's block. A *head* is a linear layer whose result, the
 logits, is much larger than its input. ``dispatch`` sees every call of a module,
 ``survey`` picks a root's regions and heads, ``regions`` runs the former, and ``logits``
-puts off the work of the latter. ``eager`` tells when neither is needed.
+puts off the work of the latter. ``eager`` tells when neither is needed. ``loading``
+keeps ``torch.load`` from filling the device.
 """
 
 import functools
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from ..autostart import COMPILE_VARIABLE
-from . import dispatch
+from . import dispatch, loading
 
 
 @functools.cache
@@ -37,3 +38,4 @@ def install(backend: str | None = None) -> None:
     dispatch.start(backend := backend or os.environ.get(COMPILE_VARIABLE, "none"))
     if backend != "none":
         _adapt_dynamo_before_its_first_use()
+        loading.install()

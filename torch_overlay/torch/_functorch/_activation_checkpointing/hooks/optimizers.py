@@ -11,8 +11,14 @@ from torch._functorch import config
 from ..graphs.autograd_nodes import in_backward
 from ..step.controller import Controller
 from ..step.link import moving_frees_memory
-from ..step.optimizers import kind_of, why_indivisible
-from ..step.parking import load_parked, ParkedState, watch_saving
+from ..step.optimizers import kind_of, size_of, why_indivisible
+from ..step.parking import (
+    elementwise,
+    load_parked,
+    note_checkpoint,
+    ParkedState,
+    watch_saving,
+)
 from ..step.updates import explaining_a_full_host
 from . import step as step_hooks
 
@@ -25,6 +31,7 @@ def _device_of(optimizer: optim.Optimizer) -> torch.device | None:
 @torch._dynamo.disable
 def _controller_of(optimizer: optim.Optimizer) -> Controller | None:
     device = _device_of(optimizer)
+    watch_saving(optimizer)
     return None if device is None else step_hooks.controller_on(device)
 
 
@@ -84,9 +91,16 @@ def loading(optimizer: optim.Optimizer, cast: Callable[..., Any]) -> Callable[..
     ):
         return cast
 
+    # What stays on the device leaves room for the gradients, and as much again.
+    params = (p for group in optimizer.param_groups for p in group["params"])
+    room = step_hooks.limit_and_room(device)[1] - 2 * sum(map(size_of, params))
+
     def load(param: Tensor, saved: Any, **options: Any) -> Any:
+        nonlocal room
+        note_checkpoint(saved)
+        room -= sum(size_of(value) for _, value in elementwise(param, saved))
         with explaining_a_full_host():
-            parked = load_parked(param, saved)
+            parked = {} if room >= 0 else load_parked(param, saved)
         if not parked:
             return cast(param, saved, **options)
         rest = cast(

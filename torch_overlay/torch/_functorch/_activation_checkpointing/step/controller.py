@@ -153,13 +153,8 @@ class Controller:
         if not (self._boundary.events["forward"] or in_backward()):
             self.room.settle_state()
         is_read = self._read()
-        if self.state is State.LEAN and self.has_limit and may_compile:
-            is_between = not (self._boundary.calls or in_backward())
-            is_accumulating = (
-                self._boundary.events["done"] and self.observer.gradient_bytes()
-            )
-            if is_between and torch.is_grad_enabled() and is_accumulating:
-                self.lean.stop_holding_gradients_twice()
+        if self.has_limit and may_compile and torch.is_grad_enabled():
+            self.lean.stop_holding_gradients_twice(self.state is not State.SETTLED)
         if may_compile and not torch.is_grad_enabled():
             self.lean.retire_inference_compiles()
         if self.has_limit and self.graphs:

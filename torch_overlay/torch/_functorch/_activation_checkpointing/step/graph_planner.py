@@ -97,8 +97,11 @@ class StepPlanner(PeakPlanner):
                 )
             )
             graph.early_gradient_bytes = sum(sizes) - 2 * max(sizes, default=0)
-            if not graph.compiles and controller.observer.has_gradient_hooks:
-                graph.hands_over = controller.lean.gains_by_handing_over(graph)
+            if not graph.compiles:
+                runs_hooks = not self.joint.inductor
+                graph.hands_over = controller.lean.starts_by_handing_over(
+                    graph, runs_hooks
+                )
             if graph.hands_over:
                 self.joint.hand_over = handing_over(self.joint)
         return graph

@@ -47,6 +47,7 @@ class StepGraph:
     # The bytes that handing its gradients over would free, and whether that is done.
     early_gradient_bytes: int = 0
     hands_over: bool = False
+    _has_changed: bool = False  # since the step's plan was made
     # Which of its calls have what they hold moved off the device.
     moves: Moves | None = None
     # False if offloading is off, or has failed to move what one of its calls held.
@@ -87,7 +88,8 @@ class StepGraph:
         return Footprint(forward + extra, held, backward + extra)
 
     def is_as_planned(self, is_hooked: bool = False) -> bool:
-        return self._held_twice_when_planned or not (self.holds_twice or is_hooked)
+        fits = self._held_twice_when_planned or not (self.holds_twice or is_hooked)
+        return fits and not self._has_changed
 
     def live_compiles(self, has_share: bool) -> list[Compile]:
         return [c for c in self.compiles if c.has_share == has_share and not c.is_stale]
@@ -137,7 +139,7 @@ class StepGraph:
             self._serving(sizes),
             growth * self.load(self.with_headroom(sizes)),
         )
-        self._held_twice_when_planned = self.holds_twice
+        self._held_twice_when_planned, self._has_changed = self.holds_twice, False
         stays = share._replace(moves=None) == self.frontier(sizes).running
         is_within = all(self.load(c.sizes) * c.growth <= most for c in serving)
         if not (stays and serving and is_within):
@@ -154,7 +156,8 @@ class StepGraph:
 
     def start_handing_over(self) -> None:
         """That changes the memory of every plan, so it starts afresh."""
-        self.hands_over, self.plans = True, []
+        self.give_up_share()
+        self.hands_over, self.plans, self._has_changed = True, [], True
         for compile in self.compiles:
             compile.is_stale = True
 

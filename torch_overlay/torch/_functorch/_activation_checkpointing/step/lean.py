@@ -1,8 +1,10 @@
 """How much room a lean compile may take, and when it has to be compiled again."""
 
+from ..graphs.autograd_nodes import in_backward
 from .blocks import CAN_OFFLOAD
 from .boundary import StepBoundary
 from .graphs import InferenceCompile, StepGraph
+from .optimizers import local
 from .plans import Plans
 
 
@@ -21,6 +23,8 @@ class LeanCompiles:
         self.may_offload = may_offload and plans.limit.is_set and CAN_OFFLOAD
         # It traces a compiled backward, which must then be free of side effects.
         self.uses_compiled_autograd = False
+        # Whether a graph has had to start handing its gradients over.
+        self._accumulates = False
         # Those that have a lower variant, with the most that one of their calls takes.
         self._inference: dict[InferenceCompile, int] = {}
 
@@ -48,7 +52,7 @@ class LeanCompiles:
                 if peak > room and not (compile.is_lowest or graph.checkpointed):
                     compile.is_stale = True
 
-    def gains_by_handing_over(self, graph: StepGraph) -> bool:
+    def _gains_by_handing_over(self, graph: StepGraph) -> bool:
         """It costs a compile, and a little time for each parameter in each backward."""
         limit, observer = self._plans.limit, self._observer
         needs = observer.level + _COPIES_TO_COME * observer.trainable_bytes
@@ -57,10 +61,32 @@ class LeanCompiles:
         is_large = graph.early_gradient_bytes > _WORTH_HANDING_OVER * room
         return is_large and needs >= room and not self.uses_compiled_autograd
 
-    def stop_holding_gradients_twice(self) -> None:
-        """The next backward will add to gradients that exist."""
-        for graph in self._plans.graphs.values():
-            if not graph.hands_over and self.gains_by_handing_over(graph):
+    def starts_by_handing_over(self, graph: StepGraph, runs_hooks: bool) -> bool:
+        """For a graph's first compile. Only some backends run hooks early."""
+        is_wanted = self._accumulates or (
+            runs_hooks and self._observer.has_gradient_hooks
+        )
+        return is_wanted and self._gains_by_handing_over(graph)
+
+    def _will_add_to_gradients(self, looks_at_values: bool) -> bool:
+        """Those of the step before may yet be dropped, unless they were zeroed."""
+        if self._boundary.events["done"]:
+            return self._observer.gradient_bytes() > 0
+        gradients = (g for g in self._observer.gradients() if g is not None)
+        first = next(gradients, None) if looks_at_values else None
+        return first is not None and not (first.is_sparse or local(first).any())
+
+    def stop_holding_gradients_twice(self, looks_at_values: bool) -> None:
+        """Before a forward. To look at a gradient's values waits for the device."""
+        if self._boundary.calls or in_backward():
+            return
+        graphs = [
+            graph for graph in self._plans.graphs.values() if not graph.hands_over
+        ]
+        graphs = list(filter(self._gains_by_handing_over, graphs))
+        if graphs and self._will_add_to_gradients(looks_at_values):
+            self._accumulates = True
+            for graph in graphs:
                 graph.start_handing_over()
 
     def retire_when_short_of(self, peak: int, compile: InferenceCompile) -> None:

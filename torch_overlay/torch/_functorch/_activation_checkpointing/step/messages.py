@@ -56,6 +56,13 @@ def warn_of_a_full_host(what: str, error: Exception) -> None:
     warn_once(f"step_memory_limit can be passed, since {what} cannot be moved: {error}")
 
 
+def warn_of_held_state() -> None:
+    warn_once(
+        "step_memory_limit cannot move some of the optimizer's state off the device, "
+        "since the script, or a compiled step of the optimizer, holds those tensors."
+    )
+
+
 def warn_of_no_graph() -> None:
     warn_once(
         "step_memory_limit has had no effect on activations, since no graph with a "

@@ -1,13 +1,15 @@
 """Keep a parameter's optimizer state on the host, where a script can still use it."""
 
-import operator
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import optim, Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ..warn import warn_once
 from .link import HostFullError, is_on_host, laid_out_like, link_of
 from .optimizers import is_sharded, local, size_of, with_local
 
@@ -38,13 +40,18 @@ def elementwise(param: Tensor, state: Any) -> Iterator[tuple[Any, Tensor]]:
 
 
 class _Pickled:
-    """Loads as a tensor on ``device``, with or without this module."""
+    """Loads as a tensor on ``device``, without this module and with weights_only."""
 
     def __init__(self, tensor: Tensor, device: torch.device) -> None:
-        self._tensor, self._device = tensor, device
+        self._arguments = tensor, tensor.dtype, str(device), False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.methodcaller("to", self._device), (self._tensor,)
+        return torch._utils._rebuild_device_tensor_from_cpu_tensor, self._arguments
+
+
+def _has_views(tensor: Tensor) -> bool:
+    storage = local(tensor).untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # its own, and ``storage``
 
 
 class ParkedState(dict[Any, Any]):
@@ -58,7 +65,7 @@ class ParkedState(dict[Any, Any]):
 
     def __init__(self, state: dict[Any, Any], device: torch.device) -> None:
         super().__init__(dict.items(state))
-        self.device = device
+        self.device, self._held = device, set[Any]()
 
     def __getitem__(self, key: Any) -> Any:
         if self.device.type != "cpu" and is_parked(super().__getitem__(key)):
@@ -67,7 +74,10 @@ class ParkedState(dict[Any, Any]):
                 self.fetch(key)
                 _loans.append((weakref.ref(self), key))
             except torch.OutOfMemoryError:
-                pass  # most readers can do with the host's tensor
+                warn_once(  # most readers can do with the host's tensor
+                    "The script reads more optimizer state at once than the device has "
+                    "room for, so step_memory_limit gives it some tensors on the CPU."
+                )
         return super().__getitem__(key)
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -86,10 +96,14 @@ class ParkedState(dict[Any, Any]):
     def values(self) -> Any:
         return self.copy().values()
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._held.discard(key)
+        super().__setitem__(key, value)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         rows = dict.items(self)
-        plain = {k: _Pickled(v, self.device) if is_parked(v) else v for k, v in rows}
-        return dict, (plain,)
+        plain = ((k, _Pickled(v, self.device) if is_parked(v) else v) for k, v in rows)
+        return OrderedDict, (), None, None, plain
 
     def fetch(self, key: Any) -> None:
         if is_parked(value := super().__getitem__(key)):
@@ -99,31 +113,51 @@ class ParkedState(dict[Any, Any]):
                 self[key] = with_local(value, tensor)
 
     def _is_shared(self, key: Any) -> bool:
-        """Whether anything else refers to that tensor, or to its memory."""
-        value = super().__getitem__(key)
-        original, self[key] = weakref.ref(value), value.detach()
+        """Whether anything but a checkpoint refers to that tensor, or to its memory."""
+        if (value := super().__getitem__(key)) in _in_checkpoints:
+            # ``swap_tensors`` allows no other user, and no weak reference but ours.
+            is_alone = value._use_count() == weakref.getweakrefcount(value) == 1
+            return _has_views(value) or not is_alone
+        original = weakref.ref(value)
+        super().__setitem__(key, value.detach())
         del value
         if (value := original()) is not None:
-            self[key] = value
+            super().__setitem__(key, value)
             return True
-        storage = local(super().__getitem__(key)).untyped_storage()
-        return torch._C._storage_Use_Count(storage._cdata) > 2  # it, and ``storage``
+        return _has_views(super().__getitem__(key))
+
+    def is_held(self, key: Any) -> bool:
+        """Whether ``park`` has failed on it, and would fail again."""
+        if key in self._held and not self._is_shared(key):
+            self._held.discard(key)
+        return key in self._held
+
+    def _is_on_device(self, key: Any) -> bool:
+        value: Any = super().get(key)
+        return is_dense(value) and value.device == self.device and not is_parked(value)
 
     def park(self, key: Any) -> bool:
         """False if the script holds the tensor, so that a move would free nothing."""
-        if not is_dense(super().get(key)) or is_parked(super().get(key)):
+        if not self._is_on_device(key):
             return True
         with torch.inference_mode(False):
             if self._is_shared(key):
+                self._held.add(key)
                 return False
             value, link = super().__getitem__(key), link_of(self.device)
             host = laid_out_like(link.allocate(size_of(value)), local(value))
             link.copy(host, local(value)).wait()
             link.synchronize()
-            self[key] = with_local(value, host)
+            if _in_checkpoints.pop(value, False):
+                torch.utils.swap_tensors(value, host)
+            else:
+                self[key] = with_local(value, host)
         return True
 
 
+# State tensors that are also in a ``state_dict``, which a script often keeps for good.
+# When one is parked, that ``state_dict`` gets the host's tensor too.
+_in_checkpoints = WeakIdKeyDictionary()
 _loans: list[tuple[weakref.ref[ParkedState], Any]] = []
 
 
@@ -142,11 +176,19 @@ def forget_loans() -> None:
     _loans.clear()
 
 
+def note_checkpoint(state: object) -> None:
+    """One parameter's ``state`` is in a ``state_dict``."""
+    for value in dict.values(state) if isinstance(state, dict) else ():
+        if type(value) is Tensor:
+            _in_checkpoints[value] = True
+
+
 def _with_plain_dicts(_: optim.Optimizer, saved: dict[str, Any]) -> None:
     """A ``state_dict`` has the host's tensors, so saving it takes no device memory."""
     for index, state in saved["state"].items():
         if isinstance(state, ParkedState):
             saved["state"][index] = dict(dict.items(state))
+        note_checkpoint(state)
 
 
 def watch_saving(optimizer: optim.Optimizer) -> None:

@@ -51,8 +51,12 @@ def _can_cut(optimizer: optim.Optimizer, param: Tensor) -> bool:
     kind, state = kind_of(optimizer), optimizer.state.get(param, {})
     grad = param if param.grad is None else param.grad
     large = [v for v in dict.values(state) if isinstance(v, Tensor) and v.dim()]
+    # A CPU's threads end their runs of elements at other places once a tensor is cut.
+    # In 16 bits, the last few elements of a run are rounded in another way.
+    is_threaded = param.device.type == "cpu" and torch.get_num_threads() > 1
     return (
         kind is not None
+        and not (is_threaded and param.element_size() < 4)
         and kind.is_elementwise
         and is_parkable(param)
         and len(large) == len(list(elementwise(param, state)))

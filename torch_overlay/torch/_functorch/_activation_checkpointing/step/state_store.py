@@ -9,8 +9,16 @@ import torch
 from torch import optim, Tensor
 
 from .link import link_of
+from .messages import warn_of_held_state
 from .optimizers import copies_of, size_of, why_indivisible
-from .parking import elementwise, is_parkable, is_parked, parked_state, unpark
+from .parking import (
+    elementwise,
+    is_parkable,
+    is_parked,
+    parked_state,
+    ParkedState,
+    unpark,
+)
 from .pieces import Reserved, stepping
 
 
@@ -23,8 +31,12 @@ class StateBytes(NamedTuple):
 
 def _bytes_for(optimizer: optim.Optimizer, param: Tensor) -> StateBytes:
     sizes = [0, 0]
-    for _, value in elementwise(param, optimizer.state.get(param)):
-        sizes[is_parked(value)] += size_of(value)
+    state = optimizer.state.get(param)
+    # The tensors are let go first, or they would seem to be held.
+    rows = [(k, is_parked(v), size_of(v)) for k, v in elementwise(param, state)]
+    for key, is_away, size in rows:
+        if not (isinstance(state, ParkedState) and state.is_held(key)):
+            sizes[is_away] += size
     return StateBytes(*sizes)
 
 
@@ -75,8 +87,9 @@ class StateStore:
 
     def park(self, size: float) -> int:
         """Park at least ``size`` bytes, and little more. Returns the bytes freed."""
-        if size <= 0 or not (before := self.count().on_device):
+        if size <= 0 or not self.count().on_device:
             return 0
+        before = self.count().parked
         rows = [
             (_bytes_for(optimizer, param).on_device, optimizer, param)
             for optimizer in list(self._bytes)
@@ -90,14 +103,16 @@ class StateStore:
                 # A large one stays if the smaller ones are enough.
                 if size > 0 and (nbytes <= size or rest < size):
                     keys = [k for k, _ in elementwise(param, optimizer.state[param])]
+                    parked = _bytes_for(optimizer, param).parked
                     state = parked_state(optimizer, param)
                     for key in keys:
-                        state.park(key)
-                    size -= nbytes - _bytes_for(optimizer, param).on_device
+                        if not state.park(key):
+                            warn_of_held_state()
+                    size -= _bytes_for(optimizer, param).parked - parked
         finally:
             for optimizer in {row[1] for row in rows}:
                 self.note(optimizer)
-        return max(before - self.count().on_device, 0)
+        return self.count().parked - before
 
     def keep_allowance(self) -> None:
         if self.allowance < math.inf:

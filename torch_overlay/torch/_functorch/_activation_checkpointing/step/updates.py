@@ -96,13 +96,13 @@ class Updates:
             self._guess_allowance(min(least, whole))
         if plans.graphs:
             observer.mark("update", None, update=Update(new, least, whole))
-        before = store.count().on_device
+        before, parked = store.count()
         with explaining_a_full_host(), torch.no_grad():
             stays = before + new <= store.allowance and not store.parked_by(optimizer)
             stays &= new + min(least, whole) <= room
             reserved = {} if stays else store.arrange(optimizer, room - least)
             new -= sum(buffer.nbytes for row in reserved.values() for buffer in row)
-            room -= new + store.count().on_device - before
+            room -= new + parked - store.count().parked
             if whole <= max(room, least) and not (
                 reserved or store.parked_by(optimizer)
             ):
