@@ -22,7 +22,7 @@ from torch._functorch._activation_checkpointing.report.graph_report import (  # 
     knapsack_fields,
 )
 
-from . import models  # noqa: E402
+from . import models, sequence_models  # noqa: E402
 from .fake_compile import at_the_partitioner  # noqa: E402
 from .instances import GRAPHS  # noqa: E402
 
@@ -38,6 +38,32 @@ MODELS: dict[str, tuple[str, Callable[[], models.Workload]]] = {
         "U-Net of widths 48 to 720, batch 8, 320x320",
         lambda: models.unet((48, 112, 208, 400, 720), 8, 320),
     ),
+    "t5_small": ("T5-small, batch 32, 512 to 114 tokens", sequence_models.t5_small),
+    "bart_base": ("BART-base, batch 8, 1024 to 142 tokens", sequence_models.bart_base),
+    "whisper_tiny": (
+        "Whisper tiny, batch 16, 30 s to 96 tokens",
+        sequence_models.whisper_tiny,
+    ),
+    "wav2vec2_base": ("wav2vec 2.0 base, batch 8, 10 s", sequence_models.wav2vec2_base),
+    # The solver is not tuned on these. Keep it so: they show how well tuning carries.
+    "held_out/mt5_small": (
+        "mT5-small, batch 16, 384 to 84 tokens",
+        sequence_models.mt5_small,
+    ),
+    "held_out/marian": ("Marian, batch 64, 72 to 80 tokens", sequence_models.marian),
+    "held_out/whisper_small": (
+        "Whisper small, batch 8, 30 s to 160 tokens",
+        sequence_models.whisper_small,
+    ),
+    "held_out/moonshine_tiny": (
+        "Moonshine tiny, batch 32, 12 s to 48 tokens",
+        sequence_models.moonshine_tiny,
+    ),
+    "held_out/wavlm_base": ("WavLM base, batch 12, 6 s", sequence_models.wavlm_base),
+    "held_out/conformer": (
+        "wav2vec 2.0 Conformer of 6 layers, batch 8, 8 s",
+        sequence_models.conformer,
+    ),
 }
 
 
@@ -52,8 +78,10 @@ def capture(name: str, folder: Path) -> None:
             "estimator."
         )
         del fields["max_memory"]
-        instance = {**fields, "name": name, "origin": origin}
-        (folder / f"{name}.json").write_text(json.dumps(instance) + "\n")
+        file = folder / f"{name}.json"
+        instance = {**fields, "name": file.stem, "origin": origin}
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(instance) + "\n")
         kinds = len(set(zip(instance["bytes"], instance["runtime"])))
         print(f"{name}: {len(instance['bytes'])} items of {kinds} kinds")
 
@@ -65,7 +93,6 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--out", type=Path, default=GRAPHS)
     args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
     for name in args.models:
         capture(name, args.out)
 
