@@ -45,12 +45,22 @@ MODELS: dict[str, tuple[str, Callable[[], models.Workload]]] = {
         sequence_models.whisper_tiny,
     ),
     "wav2vec2_base": ("wav2vec 2.0 base, batch 8, 10 s", sequence_models.wav2vec2_base),
+    "mt5_small": ("mT5-small, batch 16, 384 to 84 tokens", sequence_models.mt5_small),
+    "marian": ("Marian, batch 64, 72 to 80 tokens", sequence_models.marian),
     # The solver is not tuned on these. Keep it so: they show how well tuning carries.
-    "held_out/mt5_small": (
-        "mT5-small, batch 16, 384 to 84 tokens",
-        sequence_models.mt5_small,
+    "held_out/pegasus": ("Pegasus, batch 8, 512 to 56 tokens", sequence_models.pegasus),
+    "held_out/m2m_100": (
+        "M2M-100 418M, batch 32, 100 to 110 tokens",
+        sequence_models.m2m_100,
     ),
-    "held_out/marian": ("Marian, batch 64, 72 to 80 tokens", sequence_models.marian),
+    "held_out/blenderbot_small": (
+        "BlenderBot small, batch 48, 128 to 40 tokens",
+        sequence_models.blenderbot_small,
+    ),
+    "held_out/speech_to_text": (
+        "Speech2Text small, batch 32, 12 s to 60 tokens",
+        sequence_models.speech_to_text,
+    ),
     "held_out/whisper_small": (
         "Whisper small, batch 8, 30 s to 160 tokens",
         sequence_models.whisper_small,

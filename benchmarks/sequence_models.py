@@ -1,6 +1,6 @@
 """Encoder-decoder and speech models at their published sizes, for ``capture``.
 
-Layer drop and SpecAugment are off: both branch on random numbers, which breaks the graph.
+Layer drop and SpecAugment are off, since they branch on random numbers.
 """
 
 from typing import Any
@@ -76,6 +76,29 @@ def mt5_small() -> Workload:
 def marian() -> Workload:
     config = transformers.MarianConfig(**_stacks(6, 8, 512))
     return _text_to_text(transformers.MarianMTModel(config), 64, 72, 80)
+
+
+def pegasus() -> Workload:
+    model = transformers.PegasusForConditionalGeneration(transformers.PegasusConfig())
+    return _text_to_text(model, 8, 512, 56)
+
+
+def m2m_100() -> Workload:
+    config = transformers.M2M100Config(encoder_layerdrop=0.0, decoder_layerdrop=0.0)
+    model = transformers.M2M100ForConditionalGeneration(config)
+    return _text_to_text(model, 32, 100, 110)
+
+
+def blenderbot_small() -> Workload:
+    config = transformers.BlenderbotSmallConfig()
+    model = transformers.BlenderbotSmallForConditionalGeneration(config)
+    return _text_to_text(model, 48, 128, 40)
+
+
+def speech_to_text() -> Workload:
+    config = transformers.Speech2TextConfig()
+    model = transformers.Speech2TextForConditionalGeneration(config)
+    return _seq2seq(model, 60, input_features=torch.randn(32, 1200, 80))
 
 
 def whisper_small() -> Workload:
