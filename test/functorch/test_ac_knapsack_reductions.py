@@ -17,6 +17,7 @@ from ac_knapsack_utils import (
 from torch._functorch._activation_checkpointing.knapsack import solve_knapsack
 from torch._functorch._activation_checkpointing.knapsack_internals import (
     bits,
+    branching,
     core,
     rows,
     short_row,
@@ -39,6 +40,7 @@ def random_thresholds(rng):
             _BITS_PER_CELL=rng.choice([0, 16]),
         ),
         mock.patch.object(split, "_LOOKUPS", rng.choice([7, 2**15])),
+        mock.patch.object(branching, "_MOST_BRANCHES", rng.choice([0, 0, 3, 800])),
         mock.patch.object(bits, "_BLOCKS", rng.choice([2, 3, 16])),
         mock.patch.multiple(
             short_row,
@@ -73,6 +75,19 @@ class TestSolveKnapsack(KnapsackTestCase):
         for _ in range(1500):
             instance = random_instance(rng, 60)
             with random_thresholds(rng):
+                self.assertOptimal(instance, textbook_dp(*instance))
+
+    def test_repeated_layers_need_no_row(self):
+        # Kinds of almost the same efficiency, as when a grid rounds matmuls' sizes,
+        # and one huge item like the logits.
+        rng = random.Random(5)
+        for _ in range(30):
+            sizes = [rng.uniform(4, 80) for _ in range(3)]
+            sizes = [*sizes * 8, rng.uniform(200, 800)]
+            items = [(round(size), round(size * 10**6)) for size in sizes]
+            weights, values = map(list, zip(*items))
+            instance = weights, values, rng.randint(0, sum(weights))
+            with mock.patch.object(core, "search_short_row", side_effect=RuntimeError):
                 self.assertOptimal(instance, textbook_dp(*instance))
 
     def test_float_values(self):

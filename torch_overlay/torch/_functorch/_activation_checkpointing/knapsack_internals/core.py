@@ -1,12 +1,13 @@
 """An exact 0/1 knapsack solver on integers, in O(capacity + n) memory.
 
-The method is that of ``knapsack_hirschberg``. Three steps keep most items, and often
+The method is that of ``knapsack_hirschberg``. Four steps keep most items, and often
 all of them, away from its rows:
 
 1. ``Reduction`` takes free items, drops useless ones and groups identical ones.
-2. ``short_row`` improves the greedy solution while the row is short enough for plain
+2. ``branching`` solves most problems that have a few kinds of item in many copies.
+3. ``short_row`` improves the best solution while the row is short enough for plain
    Python. It works outwards from the *split item*, the first that does not fit.
-3. An item is fixed if changing it would lower the upper bound to the best value so
+4. An item is fixed if changing it would lower the upper bound to the best value so
    far. The other items are the *core*. Small parts of the core are solved first, since
    a better solution fixes more items.
 
@@ -21,6 +22,7 @@ from collections.abc import Iterator, Sequence
 
 from .bits import solve_subset_sum, subset_sum_bytes
 from .bounds import cardinality_bound, Item, Relaxation
+from .branching import search_by_branching
 from .limits import Limits
 from .reduction import Reduction, sift
 from .rows import INT64_ROOM, solve_with_table
@@ -175,10 +177,15 @@ def _best_counts(
     items: Sequence[Item], capacity: int, limits: Limits, optimum: int | None = None
 ) -> list[int]:
     """How many copies of each item an optimum holds; ``items`` are by efficiency."""
+    found = search_by_branching(items, capacity)
+    if found and found.is_optimal:
+        return found.counts
     relaxation = Relaxation(items, capacity)
     if relaxation.split == len(items):
         return relaxation.counts
     best = Incumbent(relaxation, optimum)
+    if found and found.value > best.value:
+        best.value, best.counts = found.value, found.counts
     if not search_short_row(best):
         _widen(best, capacity, limits)
     return best.counts
