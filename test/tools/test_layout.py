@@ -20,6 +20,7 @@ ALLOWED = {
     "settings": "peak_limit settings_checks",
     "graphs": "settings",
     "constraints": "graphs",
+    "knapsack_ties": "knapsack_hirschberg knapsack_internals graphs constraints",
     "memory_model": "",
     "search": "memory_model knapsack_internals",
     "kernels": "graphs",

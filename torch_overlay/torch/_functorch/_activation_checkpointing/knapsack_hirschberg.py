@@ -82,7 +82,7 @@ def sliding_hirschberg(
         return _choose(items, capacity, dtype)
 
 
-def _on_grid(size: float) -> int:
+def on_grid(size: float) -> int:
     scaled = size * GRID
     return int(size) * GRID if scaled == math.inf else round(scaled)
 
@@ -111,9 +111,9 @@ def dp_knapsack_sliding_hirschberg(
     sizes, runtimes, max_memory = checked(
         ("memory", "runtime", "max_memory"), memory, runtime, max_memory
     )
-    rounded = {size: _on_grid(size) for size in set(sizes)}  # layers repeat
+    rounded = {size: on_grid(size) for size in set(sizes)}  # layers repeat
     weights = list(map(rounded.__getitem__, sizes))
-    capacity = sum(weights) if max_memory == math.inf else _on_grid(max_memory)
+    capacity = sum(weights) if max_memory == math.inf else on_grid(max_memory)
     # The same optimum as ``sliding_hirschberg``, but most items never reach a row.
     saved = solve(weights, runtimes, capacity, memory_limit)
     return as_solver_result(runtimes, saved)
