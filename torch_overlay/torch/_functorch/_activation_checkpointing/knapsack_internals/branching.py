@@ -39,6 +39,8 @@ def _search(items: Sequence[Item], capacity: int, to_beat: int) -> Branched:
     lightest = [*itertools.accumulate(reversed(weights), min)][::-1]
     counts, best_counts = [0] * len(items), [0] * len(items)
     best, branches = max(to_beat, 0), _MOST_BRANCHES
+    # The most value with which a branch has reached each (index, room).
+    seen: dict[tuple[int, int], int] = {}
 
     def branch(index: int, room: int, total: int) -> None:
         """Try each count of the first item that fits from ``index`` on, most first."""
@@ -61,7 +63,8 @@ def _search(items: Sequence[Item], capacity: int, to_beat: int) -> Branched:
             part = (reach - weight_before[split]) * values[split] // weights[split]
             if worth + value_before[split] - value_before[rest] + part <= best:
                 break
-            if left >= lightest[rest]:
+            if left >= lightest[rest] and worth > seen.get((rest, left), -1):
+                seen[rest, left] = worth
                 branch(rest, left, worth)
         counts[index] = 0
 
