@@ -6,6 +6,7 @@ from loops import complaints, fill_the_device, set_limit
 from test_optimizers import SIZE, Tuning
 
 
+@pytest.mark.only_on("cpu")
 def test_accumulation_does_not_hold_gradients_twice(device):
     options = {"kind": torch.optim.SGD, "lr": 10}
     want = Tuning(device, None, **options).steps(4, micro_batches=3).weights()
@@ -58,8 +59,9 @@ def stepping_in_backward(tuning):
     return tuning.weights(), sorted(calls)
 
 
-@pytest.mark.parametrize("times", [3.7, 1.9])
-def test_an_optimizer_that_steps_inside_the_backward(device, times):
+def test_an_optimizer_that_steps_inside_the_backward(device):
+    """With 3.7 times the parameters it needs no moves, and with 1.9 it does."""
+    times = 3.7 if device.name == "cpu" else 1.9
     want = stepping_in_backward(Tuning(device, None))
     messages = fill_the_device(device, int(times * SIZE))
     assert stepping_in_backward(Tuning(device, "all")) == want

@@ -25,7 +25,7 @@ from loops import (
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.peak_planner import PeakLimitError
 from torch._functorch._activation_checkpointing.step.graph_planner import StepPlanner
-from torch._functorch._activation_checkpointing.step.room import Room
+from torch._functorch._activation_checkpointing.step.lean import LeanCompiles
 from torch._functorch._activation_checkpointing.step_limit import end_step
 from torch.utils.checkpoint import checkpoint
 
@@ -256,7 +256,7 @@ def test_a_step_that_fits_is_not_refused_on_an_estimate(device):
     with (
         mock.patch.object(StepPlanner, "_without_results", overstated),
         mock.patch.object(
-            Room, "retire_lean_compiles"
+            LeanCompiles, "retire_lean_compiles"
         ),  # it would believe the estimate
     ):
         assert Training(device).steps(4).peak() <= limit

@@ -213,9 +213,12 @@ def can_limit(device: torch.device) -> bool:
 
 def controller_on(device: torch.device) -> Controller | None:
     """An optimizer may step before anything is compiled, to make state for a load."""
-    if _controller is None and config.step_memory_limit is not None:
-        return _controller_for(device) if can_limit(device) else None
-    return _controller if can_limit(device) else None
+    if not can_limit(device):
+        return None
+    known = _controller and _controller.settings["step_memory_limit"]
+    if config.step_memory_limit not in (None, known) and not in_backward():
+        return _controller_for(device)
+    return _controller
 
 
 def is_watching() -> bool:

@@ -59,6 +59,8 @@ class Offloader:
         # The inputs and results of compiled calls.
         self._passed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._aside: list[Block] = []
+        # Those that the running backward reads. They count as any other tensor then.
+        self._in_use: weakref.WeakSet[Block] = weakref.WeakSet()
         self._overlaps = link_of(device).rates.overlaps
 
     def count(self) -> Offloaded:
@@ -123,6 +125,7 @@ class Offloader:
             blocks = list(self._blocks.values())
             for block in blocks:
                 block.check_users()
+                block.is_movable &= block not in self._in_use
             loose = [block for block in blocks if block.is_loose]
             on_device = self.count().loose_on_device
             for block in self._first(loose, on_device - self.allowance):
@@ -138,17 +141,32 @@ class Offloader:
                     block.send()
         return freed
 
-    def fetch_ahead(self) -> int:
-        """In a backward, fill the allowance with what it needs next. Returns bytes."""
-        fetched, room = 0, self.allowance - self.count().loose_on_device
+    def reserve_for(self, node: Any) -> None:
+        """That compiled call's backward is next, or with None, has ended."""
+        self._in_use.clear()
+        if node is not None:
+            with _moving():
+                self._in_use.update(self._adopt(node))
+
+    def missing_bytes(self) -> int:
+        """Of the loose tensors that the next backward reads, those that are moved."""
+        return sum(b.size for b in self._in_use if b.is_loose and b.is_moved)
+
+    def fetch_missing(self) -> None:
+        for block in [block for block in self._in_use if block.is_loose]:
+            with _moving():
+                block.restore()
+            block.is_movable = False
+
+    def fetch_ahead(self) -> None:
+        """In a backward, fill the allowance with what it needs next."""
+        room = self.allowance - self.count().loose_on_device
         with _moving():
             for block in reversed(list(self._blocks.values()) * self._overlaps):
                 if block.is_loose and block.is_moved:
-                    if fetched + block.size > room:
+                    if (room := room - block.size) < 0:
                         break
                     block.restore()
-                    fetched += block.size
-        return fetched
 
     def send_held(self, node: Any, waits: bool) -> int:
         """Start to move what a compiled call holds, and if it ``waits``, finish.

@@ -147,7 +147,7 @@ class Room:
     def _fetch_ahead(self, call: Call) -> None:
         graph, observer = call.compile.graph, self._observer
         if observer.offloader.allowance < math.inf:
-            observer.level += observer.offloader.fetch_ahead()
+            observer.offloader.fetch_ahead()
         if graph.moves is not None and graph.moves.is_ahead:
             earlier = [
                 node for other, node in self._waiting(graph) if other is not call
@@ -158,15 +158,27 @@ class Room:
     def before_backward(
         self, call: Call, tangents: Iterable[object], is_planned: bool
     ) -> None:
-        observer, peak = self._observer, call.footprint.backward
+        observer, offloader = self._observer, self._observer.offloader
+        is_covered, follows = (
+            self._is_covered(is_planned),
+            self._follows_saved_tensors(),
+        )
+        if follows or (self._may_offload and not is_covered):
+            offloader.reserve_for(call.node and call.node())
         # The last forward's input can be moved only now that the script has let it go.
-        if self._follows_saved_tensors():
-            observer.level -= observer.offloader.make_room(())
-        if self._is_covered(is_planned):
+        if follows:
+            observer.level -= offloader.make_room(())
+        if not is_covered and observer.store.may_park:
+            self._before_unplanned_backward(call, tangents)
+        offloader.fetch_missing()
+        if is_covered:
             self._fetch_ahead(call)
-            return
-        if not observer.store.may_park:
-            return
+
+    def _before_unplanned_backward(
+        self, call: Call, tangents: Iterable[object]
+    ) -> None:
+        observer = self._observer
+        peak = call.footprint.backward + observer.offloader.missing_bytes()
         if not (is_read := observer.read()):
             # The last reading is from before this backward's gradients.
             peak += sum(storage.nbytes() for storage in self._unsummed_gradients())
@@ -211,6 +223,7 @@ class Room:
             self._observer.offloader.bring_back()
 
     def after_backward(self, gradients: Iterable[object], is_planned: bool) -> None:
+        self._observer.offloader.reserve_for(None)
         self._observer.offloader.bring_back()
         if self._plans.current is not None and not self._is_covered(is_planned):
             task = torch._C._current_graph_task_id()
