@@ -82,9 +82,10 @@ def copies(
     timed()
     want, limit = weights(), int(share * device.take_peak())
     config.step_memory_limit = limit  # type: ignore[attr-defined]
-    step, weights = build(True)
+    del step, weights
     gc.collect()
     device.resize(limit)
+    step, weights = build(True)
     device.take_peak()
     timed()
     is_same = all(map(torch.equal, weights(), want))

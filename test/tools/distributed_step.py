@@ -211,7 +211,10 @@ def wrapped_training(wrapper):
 def tuning(wrapper):
     """The weights and the peak of steps that AdamW's state dominates."""
     torch.manual_seed(0)
-    model = torch.nn.Sequential(*(torch.nn.Linear(255, 255) for _ in range(12)))
+    layers = (torch.nn.Linear(255, 255) for _ in range(12))
+    model = torch.nn.Sequential(
+        *(torch.nn.Sequential(m, torch.nn.Tanh()) for m in layers)
+    )
     if wrapper == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model)
     else:
