@@ -5,6 +5,8 @@ import torch
 from loops import complaints, fill_the_device, set_limit
 from test_optimizers import SIZE, Tuning
 
+from torch_knapsack import auto
+
 
 @pytest.mark.only_on("cpu")
 def test_accumulation_does_not_hold_gradients_twice(device):
@@ -13,6 +15,21 @@ def test_accumulation_does_not_hold_gradients_twice(device):
     messages = fill_the_device(device, int(2.5 * SIZE))
     assert Tuning(device, "all", **options).steps(4, micro_batches=3).weights() == want
     assert complaints(messages) == [] and "off the device" not in messages[-1]
+
+
+@pytest.mark.only_on("sim")
+def test_nor_does_it_in_a_script_that_compiles_nothing(device):
+    def weights():
+        tuning = Tuning(device, None, torch.optim.SGD)
+        # With no repeated blocks, it is compiled whole.
+        tuning.run = torch.nn.Sequential(*(m for block in tuning.model for m in block))
+        return tuning.steps(3, micro_batches=2).weights()
+
+    want = weights()
+    messages = fill_the_device(device, int(2.6 * SIZE))
+    auto.install("aot_eager")
+    assert weights() == want
+    assert complaints(messages) == [] and "planned a peak" in messages[-1]
 
 
 def late_and_uneven(tuning):

@@ -89,6 +89,8 @@ class _Gate(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         nothing = [None] * len(ctx.needs_input_grad)
         if not ctx.replay.is_needed() or all(g is None for g in gradients):
+            # So the compiled backward is its parameters' only user.
+            ctx.live_edges = torch._C._current_graph_task_id(), len(gradients)
             return None, None, None, *gradients, *nothing[3 + len(gradients) :]
         if ctx.node is not None:
             _silence(ctx.node)

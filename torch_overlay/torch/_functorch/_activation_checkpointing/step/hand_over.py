@@ -103,27 +103,33 @@ def handing_over(joint: PlanningGraph) -> HandOver:
     return HandOver(frozenset(storages), edit)
 
 
+def _live_edges(node: Any) -> list[Any]:
+    """A Function that has run may say how many of its edges it has given a gradient.
+
+    It does so by setting ``ctx.live_edges`` to the backward's id and that number.
+    """
+    task, count = getattr(node, "live_edges", (None, None))
+    count = count if task == torch._C._current_graph_task_id() else None
+    return [after for after, _ in node.next_functions[:count] if after]
+
+
 def _users() -> Counter[Any]:
     """How many edges lead to each node of the backward that is running.
 
     It is empty if that backward does not simply accumulate into all of its leaves.
     """
     users: Counter[Any] = Counter()
-    for roots, args, options in list(torch.autograd.graph._running_backwards.values())[
-        -1:
-    ]:
-        is_plain = options.get("accumulate_grad") and len(args) == 4 and not args[3]
-        if is_plain and not torch.is_grad_enabled():
-            # A root is a tensor, or an edge.
-            nodes = (
-                getattr(root, "grad_fn", None) or getattr(root, "node", None)
-                for root in roots
-            )
-            stack = list(filter(None, nodes))
-            while stack:
-                users[node := stack.pop()] += 1
-                if users[node] == 1:
-                    stack += [after for after, _ in node.next_functions if after]
+    if not (running := list(torch.autograd.graph._running_backwards.values())):
+        return users
+    roots, args, options = running[-1]
+    has_inputs = len(args) != 4 or args[3]
+    if has_inputs or not options.get("accumulate_grad") or torch.is_grad_enabled():
+        return users
+    stack = list(map(torch.autograd.graph._get_grad_fn_or_grad_acc, roots))
+    while stack:
+        users[node := stack.pop()] += 1
+        if users[node] == 1:
+            stack += _live_edges(node)
     return users
 
 
