@@ -174,6 +174,15 @@ class TestOffloader(TestCase):
         offloader.bring_back()
         self.assertEqual([tensor.tolist() for tensor in tensors], want)
 
+    def test_what_is_set_aside_can_be_added_to_meanwhile(self):
+        offloader, tensor = offload.Offloader(torch.device("cpu")), torch.ones(ROW)
+        offloader.set_aside([tensor.untyped_storage()], 1)
+        with offloader.using(tensor):
+            tensor += 1
+        self.assertEqual(tensor.untyped_storage().nbytes(), 0)
+        offloader.bring_back()
+        self.assertEqual(tensor, torch.full((ROW,), 2.0))
+
     def test_a_full_disk_loses_nothing(self):
         inputs = mlp_inputs(3)
         want = torch.autograd.grad(self.forward(gated, None, inputs), inputs[1:])

@@ -14,6 +14,7 @@ from ..graphs.autograd_nodes import in_backward
 from ..step.controller import Controller
 from ..step.graphs import Call, Compile, SizeValues
 from ..step.hand_over import Delivery
+from ..step.offload import Offloader
 from .calls import (
     BackwardEvent,
     BoxedFunction,
@@ -40,12 +41,12 @@ def _size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeV
     }
 
 
-def _deliver_gradients(node: Any, call: Call) -> None:
+def _deliver_gradients(node: Any, call: Call, offloader: Offloader) -> None:
     """Set up each run of a backward that hands its gradients over."""
     running: list[Delivery] = []
 
     def before(_: object) -> None:
-        running[:] = [Delivery(torch._C._current_autograd_node())]
+        running[:] = [Delivery(torch._C._current_autograd_node(), offloader)]
 
     def after(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
         call.kept_gradients = running[0].kept
@@ -94,7 +95,11 @@ def watching_training(
             controller.mark(event, call, tensors)
 
         if compile.hands_over:
-            _deliver_gradients(compiled_node_of(results, first_node), call)
+            _deliver_gradients(
+                compiled_node_of(results, first_node),
+                call,
+                controller.observer.offloader,
+            )
         node = follow_backward(results, first_node, on_event)
         call.node = None if node is None else weakref.ref(node)
         controller.mark("returned", call, results)

@@ -23,6 +23,7 @@ from torch.fx import GraphModule, Node
 from ..graphs.nodes import is_tensor
 from ..graphs.partitioner import is_primal
 from ..graphs.planning_graph import HandOver, PlanningGraph
+from .offload import Offloader
 
 
 # By ``_place``. A parameter's hook may run a backward inside another.
@@ -155,7 +156,8 @@ def abandon_backward() -> None:
 class Delivery:
     """One run of a compiled backward that hands its gradients over."""
 
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Any, offloader: Offloader) -> None:
+        self._offloader = offloader
         users, edges = _users(), [edge for edge, _ in node.next_functions]
         is_sole = [node in users and users[edge] == 1 for edge in edges]
         self._edges = [edge if flag else None for edge, flag in zip(edges, is_sole)]
@@ -193,7 +195,10 @@ class Delivery:
         else:
             had_one = node.variable.grad is not None
             # An op's kernel runs with autograd off, which a hook would not expect.
-            with torch._C._ForceDispatchKeyGuard(*self._dispatch_keys):
+            with (
+                torch._C._ForceDispatchKeyGuard(*self._dispatch_keys),
+                self._offloader.using(node.variable.grad),
+            ):
                 node(gradient)
             self.kept += gradient.nbytes * (
                 not had_one and node.variable.grad is not None

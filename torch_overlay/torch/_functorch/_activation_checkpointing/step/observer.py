@@ -60,9 +60,12 @@ class Observer:
         for optimizer in list(self.optimizers):
             self.store.note(optimizer)
 
-    def gradients(self) -> list[torch.Tensor | None]:
+    def parameters(self) -> list[torch.Tensor]:
         groups = (g for o in self.optimizers for g in getattr(o, "param_groups", ()))
-        return [parameter.grad for group in groups for parameter in group["params"]]
+        return [parameter for group in groups for parameter in group["params"]]
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        return [parameter.grad for parameter in self.parameters()]
 
     def gradient_bytes(self) -> int:
         if self._gradient_bytes is None:

@@ -59,12 +59,12 @@ class Offloader:
         # The inputs and results of compiled calls.
         self._passed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._aside: list[Block] = []
-        # Those that the running backward reads. They count as any other tensor then.
+        # The loose ones that the running backward reads. They stay until it ends.
         self._in_use: weakref.WeakSet[Block] = weakref.WeakSet()
         self._overlaps = link_of(device).rates.overlaps
 
     def count(self) -> Offloaded:
-        sizes = [0, 0, sum(block.size for block in self._aside)]
+        sizes = [0, 0, sum(block.size for block in self._aside if block.is_moved)]
         for block in list(self._blocks.values()):
             if block.is_moved:
                 sizes[1 if block.is_loose else 2] += block.size
@@ -146,14 +146,14 @@ class Offloader:
         self._in_use.clear()
         if node is not None:
             with _moving():
-                self._in_use.update(self._adopt(node))
+                self._in_use.update(b for b in self._adopt(node) if b.is_loose)
 
     def missing_bytes(self) -> int:
         """Of the loose tensors that the next backward reads, those that are moved."""
-        return sum(b.size for b in self._in_use if b.is_loose and b.is_moved)
+        return sum(b.size for b in self._in_use if b.is_moved)
 
     def fetch_missing(self) -> None:
-        for block in [block for block in self._in_use if block.is_loose]:
+        for block in list(self._in_use):
             with _moving():
                 block.restore()
             block.is_movable = False
@@ -203,6 +203,19 @@ class Offloader:
             for block in self._first(blocks, size):
                 block.send()
                 self._aside.append(block)
+                block.move()
+
+    @contextlib.contextmanager
+    def using(self, tensor: torch.Tensor | None) -> Iterator[None]:
+        """If ``tensor`` is set aside, it is on the device inside this."""
+        storage = tensor.untyped_storage() if is_plain(tensor) else None  # type: ignore[union-attr]
+        blocks = [block for block in self._aside if block.storage is storage]
+        for block in blocks:
+            block.restore()
+            block.readable()
+        yield
+        with _moving():
+            for block in blocks:
                 block.move()
 
     def bring_back(self) -> None:

@@ -164,7 +164,9 @@ class Room:
             self._follows_saved_tensors(),
         )
         if follows or (self._may_offload and not is_covered):
-            offloader.reserve_for(call.node and call.node())
+            # A retained graph frees nothing, but a copy of a moved tensor is freed.
+            node = None if call.is_retained else call.node and call.node()
+            offloader.reserve_for(node)
         # The last forward's input can be moved only now that the script has let it go.
         if follows:
             observer.level -= offloader.make_room(())
@@ -187,8 +189,11 @@ class Room:
         # needs that plan's peak. Gradients, and state that cannot be parked, make way.
         over = observer.level + peak - self._plans.limit.target
         size = over if is_read else self._excess(peak)
-        # A backward that hands its gradients over touches both, so it does without.
-        if call.compile.has_share and size > 0 and not call.compile.hands_over:
+        # A hook that runs inside the pass may touch any of them.
+        runs_hooks = call.compile.hands_over and any(
+            param._post_accumulate_grad_hooks for param in observer.parameters()
+        )
+        if call.compile.has_share and size > 0 and not runs_hooks:
             observer.offloader.set_aside(self._unread(tangents), size)
 
     def _unsummed_gradients(self) -> list[torch.UntypedStorage]:
