@@ -8,7 +8,7 @@ from benchmarks import check_cuda, long_runs
 
 @needs_offloading
 @pytest.mark.only_on("sim")
-@pytest.mark.parametrize("seed", [0, 1, 2, 16])
+@pytest.mark.parametrize("seed", [0, 1, 16, 155])
 def test_a_random_loop(device, seed):
     assert "finished" in long_runs.check(long_runs.random_loop(seed), device)
 

@@ -269,6 +269,9 @@ class Controller:
             gc.collect()  # a compile leaves cycles that hold the traced frame's tensors
         if call.is_retained:
             self.retains_graphs = graph.holds_twice = True
+            # Later calls still wait while an earlier one's backward runs, so the number
+            # that wait no longer says which of a mix's two plans is running.
+            graph.can_mix = False
             if not graph.is_as_planned():
                 self._surprise()
         self.room.before_backward(call, tangents, self.state.runs_the_plan)

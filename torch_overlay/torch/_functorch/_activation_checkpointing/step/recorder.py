@@ -98,6 +98,8 @@ class Recorder:
             first = first._replace(gradients=first.gradients + call.kept_gradients)
         else:
             held, load = max(level - start - last.size, 0), graph.load(call.sizes)
+            if call.is_hooked:  # they may copy its inputs too, whatever its plan is
+                held = min(held, call.footprint.held)
             step.calls[graph.name] += 1
             if load > step.loads.get(graph.name, 0):
                 step.loads[graph.name], step.sizes[graph.name] = load, call.sizes
