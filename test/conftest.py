@@ -19,37 +19,23 @@ torch_knapsack.activate()
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Each core has a worker, whose time a spinning OpenMP thread would take.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Nor is there a core for Inductor's compile workers, which each import torch.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # Scalar kernels need no probes for vector instructions, and compile sooner.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
-def compile_kernels_without_optimizing():
-    """The tests check which buffers Inductor makes, and never time its kernels.
-
-    A test file that is run by itself, as check_patches.py does, gets the usual flags.
-    """
-    from torch._inductor import cpp_builder
-
-    usual = cpp_builder._get_optimization_cflags
-
-    def flags(*args, **kwargs):
-        compiler, linker = usual(*args, **kwargs)
-        return [*compiler, "O0", "g0"], linker
-
-    cpp_builder._get_optimization_cflags = flags
-
-
 def pytest_collection():
     """Runs in each process that runs tests, before it imports any."""
-    # The collector would go through all of torch's objects again and again. Nothing
-    # of the tests may be frozen, or a search for live tensors would miss it.
+    # The preload freezes torch's objects, or the collector would go through them again
+    # and again. Nothing of the tests may be frozen: a census would miss it.
     gc.disable()
-    import torch._inductor.compile_fx  # noqa: F401
+    import quick_kernels  # noqa: F401
 
-    gc.freeze()
+    import benchmarks.devices.preload  # noqa: F401
+
     gc.set_threshold(20_000, 10, 100)
     gc.enable()
-    compile_kernels_without_optimizing()
 
 
 def pytest_generate_tests(metafunc):
@@ -67,5 +53,6 @@ def pytest_pyfunc_call(pyfuncitem):
 
     if reason := why_unavailable(device):
         pytest.skip(reason)
-    run_isolated(functools.partial(pyfuncitem.obj, **arguments), device, ["pytest"])
+    test = functools.partial(pyfuncitem.obj, **arguments)
+    run_isolated(test, device, ["pytest", "quick_kernels"])
     return True
