@@ -1,7 +1,6 @@
 """The cases of test_cuda_graphs.py, which need a process of their own."""
 
 import contextlib
-import gc
 import json
 import sys
 import tempfile
@@ -221,7 +220,6 @@ def flex_attention_is_attention():
     assert op_flops(*nodes(backward, "flex_attention")) == flops * 5 // 2
 
 
-gc.set_threshold(20_000)  # a compile otherwise spends much of its time collecting
 for case in CASES:
     if sys.argv[1:] and case.__name__ not in sys.argv:
         continue

@@ -254,7 +254,6 @@ def check_scripts_that_do_not_compile():
         assert peak <= LIMIT < eager_peak / 3, (wrapper, peak, eager_peak)
 
 
-gc.set_threshold(20_000)  # a compile otherwise spends much of its time collecting
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
 all_gather_object = outside_the_python_dispatcher(dist.all_gather_object)
 with mock.patch.object(dist, "all_gather_object", all_gather_object):
