@@ -36,10 +36,13 @@ TUTORIALS = {
 CPU_ONLY = (*DISTRIBUTED, "diffusion")
 
 
-def train(script: str, *options: str, limit: int | None = None) -> dict[str, Any]:
+def train(
+    script: str, *options: str, limit: int | None = None, backend: str = "aot_eager"
+) -> dict[str, Any]:
     """What the script printed, with the line that the limit logged or its refusal."""
     command = [sys.executable, "-m", "torch_knapsack", "run"]
-    command += [*(["--limit", str(limit)] if limit else []), "--", "python"]
+    command += ["--limit", str(limit), "--compile", backend] if limit else []
+    command += ["--", "python"]
     if script in DISTRIBUTED:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

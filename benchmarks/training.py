@@ -44,9 +44,13 @@ class Run:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         self.losses: list[float] = []
+        self.compiles = not (args.checkpoint or args.eager)
+        # By the process's clock: when the script had imported and built all it needs.
+        self.ready_at = time.process_time()
 
     def llama(self, **changes: Any) -> Any:
-        settings = transformers.LlamaConfig(**{**_SHAPE, **changes})
+        shape = {**_SHAPE, "num_hidden_layers": self.args.layers, **changes}
+        settings = transformers.LlamaConfig(**shape)
         return self.prepared(transformers.LlamaForCausalLM(settings))
 
     def prepared(self, model: Any) -> Any:
@@ -55,7 +59,7 @@ class Run:
         return model.to(self.args.device).train()
 
     def compile(self, *modules: nn.Module) -> None:
-        for module in () if self.args.checkpoint else modules:
+        for module in modules if self.compiles else ():
             module.compile(backend=self.args.backend)
 
     def loop(self, model: Any, micro_batches: int = 1, autocast: bool = False) -> None:
@@ -96,10 +100,11 @@ def trainer(run: Run, vocabulary: int = VOCABULARY) -> None:
             disable_tqdm=True,
             use_cpu=run.args.device == "cpu",
             dataloader_pin_memory=False,
-            **({} if run.args.checkpoint else compiled),
+            **(compiled if run.compiles else {}),
         )
         model = run.llama(vocab_size=vocabulary)
         job = transformers.Trainer(model, arguments, pad, rows)
+        run.ready_at = time.process_time()
         job.train()
     run.losses = [row["loss"] for row in job.state.log_history if "loss" in row]
 
@@ -199,6 +204,8 @@ def main() -> None:
     parser.add_argument("--size", type=int, help="of the simulated device")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--checkpoint", action="store_true", help="eager, per block")
+    parser.add_argument("--eager", action="store_true", help="compile nothing")
+    parser.add_argument("--layers", type=int, default=LAYERS, help="of the Llama")
     parser.add_argument("--budget", type=float, default=1.0)
     parser.add_argument("--report", help="a folder for the report on the step")
     parser.add_argument("--digest", action="store_true", help="hash the parameters")
@@ -238,6 +245,7 @@ def main() -> None:
         result = {
             "peaks": (*peaks[:-1], max(peaks[-1], device.take_peak())),
             "seconds": [b - a for a, b in itertools.pairwise(times)],
+            "total_seconds": times[-1] - run.ready_at,
             "losses": run.losses,
             "compiles": compiles,
             "copied": copied,

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.util import cache_from_source
 from unittest import mock
 
 from torch_knapsack import launch
@@ -125,3 +126,13 @@ def test_activate_with_a_limit(plain_env):
     command = [sys.executable, "-c", code]
     result = subprocess.run(command, env=plain_env, capture_output=True, text=True)
     assert result.stdout == "True\n1GiB\n"
+
+
+def test_the_view_keeps_the_bytecode_that_pip_compiled(tool, installed, tmp_path):
+    env = {"TORCH_KNAPSACK_CACHE": str(tmp_path)}
+    assert tool("run", "--", "true", env=env).returncode == 0
+    (view,) = tmp_path.iterdir()
+    for name, is_kept in ("compile_utils", True), ("partitioners", False):  # patched
+        source = f"torch/_functorch/{name}.py"
+        assert os.path.exists(cache_from_source(installed.root / source))
+        assert os.path.exists(cache_from_source(view / source)) == is_kept

@@ -39,6 +39,14 @@ def _links(target: Target, patched: dict[str, bytes]) -> list[str]:
     return sorted({e.as_posix() for e in entries if e not in folders} - patched.keys())
 
 
+def _bytecode(target: Target, links: list[str]) -> list[str]:
+    """What pip compiled for the linked modules. It would take seconds to do again."""
+    modules = (Path(path) for path in links if path.endswith(".py"))
+    tag = sys.implementation.cache_tag
+    files = (m.parent / "__pycache__" / f"{m.stem}.{tag}.pyc" for m in modules)
+    return [file.as_posix() for file in files if (target.root / file).is_file()]
+
+
 def publish(draft: Path, folder: Path) -> None:
     """Ranks that start together each build their own draft, and the first one wins."""
     try:
@@ -64,7 +72,9 @@ def build_view(view: Path, target: Target, patched: dict[str, bytes]) -> None:
         for path, data in patched.items():
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
             (draft / path).write_bytes(data)
-        for path in _links(target, patched):
+        links = _links(target, patched)
+        for path in [*links, *_bytecode(target, links)]:
+            (draft / path).parent.mkdir(exist_ok=True)
             (draft / path).symlink_to(target.root / path, (target.root / path).is_dir())
         publish(draft, view)
 
