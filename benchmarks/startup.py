@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--backend", default="aot_eager")
     args = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "1"
     rivals = {rival for pair in RATIOS.values() for rival in pair}
     rivals |= {Rival(rival.layers) for rival in rivals}
     times: dict[Rival, list[float]] = {rival: [] for rival in sorted(rivals)}

@@ -54,6 +54,7 @@ def train(
         command += ["--size", str(limit)] if limit else []
     cap = None if "sim" in options else limit
     env = {**os.environ, **meter.environment(cap), "GLOO_SOCKET_IFNAME": "lo"}
+    env.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")  # each run makes its own plans
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if found := re.search(r"^RESULT (.*)", done.stdout, flags=re.M):
         shares = re.findall(r"redoing (\d+%)", done.stderr)

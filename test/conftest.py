@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import sys
 
 import pytest
 
@@ -33,6 +34,11 @@ def pytest_collection():
     import quick_kernels  # noqa: F401
 
     import benchmarks.devices.preload  # noqa: F401
+
+    # A test would otherwise find the plans and the compiles of an earlier one. The
+    # variable is for child processes: here, it would override a test's own setting.
+    sys.modules["torch._functorch.config"].enable_autograd_cache = False
+    os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
 
     gc.set_threshold(20_000, 10, 100)
     gc.enable()

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from unittest import mock
 
 import torch
+from torch._functorch import config
 
 from . import meter, sim
 
@@ -70,6 +71,7 @@ def why_unavailable(device: str) -> str | None:
 def _child(pipe: Connection, function: Callable[..., Any], device: Device) -> None:
     del os.environ["LD_PRELOAD"]  # compilers need no meter
     torch.set_num_threads(1)
+    config.enable_autograd_cache = False  # each run makes its own plans
     gc.set_threshold(20_000)  # a compile otherwise spends much of its time collecting
     try:
         device.open()

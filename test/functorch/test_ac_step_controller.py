@@ -43,6 +43,9 @@ class Meter:
             self.peak = max(self.peak, self.level)
             self.highest = max(self.highest, self.level)
 
+    def start_from(self, census):
+        pass
+
     def mark(self):
         self.readings.append(Reading(self.level, self.peak))
         self.peak = self.level

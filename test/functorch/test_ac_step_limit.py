@@ -35,6 +35,7 @@ def train(backend):
     return list(model.parameters()), peak
 
 
+@config.patch(enable_autograd_cache=False)
 class TestStepLimit(TestCase):
     def tearDown(self):
         if hooks._controller is not None:

@@ -22,17 +22,24 @@ from ..step import messages
 from ..step.census import take_census
 from ..step.controller import Controller
 from ..step.errors import is_out_of_memory, StepLimitError
-from ..step.graph_planner import current_request, StepRequest
 from ..step.hand_over import abandon_backward
 from ..step.planning import as_running
 from ..step.refusal import describe_residents
+from ..step.request import current_request, StepRequest
 from ..step.settings import read_step_settings
 from ..warn import warn_once
+from .autograd_cache import (
+    answer_from_the_cache,
+    kernel_environment,
+    may_use_the_cache,
+    note_trace,  # noqa: F401  (AOTAutograd calls it)
+)
 from .calls import BoxedFunction, is_being_traced, SavingMode
 from .dynamo import allows_recompile, guard_on, in_compiled_autograd, may_recompile
 from .lines import trace_lines
 from .peak import checking_calls, warn_of_cuda_graphs
-from .step_calls import watching_inference, watching_training
+from .restart import this_restart
+from .step_calls import current_sizes, watching_inference, watching_training
 from .waiting import CompileClock
 
 
@@ -199,6 +206,8 @@ def _controller_for(device: torch.device) -> Controller | None:
     _controller.lean.uses_compiled_autograd = (
         torch._dynamo.config.compiled_autograd or in_compiled_autograd()
     )
+    if _controller.has_limit:
+        this_restart().hand_to(_controller)
     _watch_the_process()
     return _controller
 
@@ -247,7 +256,9 @@ def spare_room(device: torch.device) -> tuple[object, float | None]:
 
 
 @contextlib.contextmanager
-def joining_the_step() -> Iterator[StepRequest | None]:
+def joining_the_step(
+    module: object, fake_args: Sequence[object]
+) -> Iterator[StepRequest | None]:
     """AOTAutograd compiles a graph inside this."""
     # A backward may run on the device's own thread, which has a config of its own.
     settings = dict(_controller.settings) if _controller and in_backward() else {}
@@ -260,8 +271,8 @@ def joining_the_step() -> Iterator[StepRequest | None]:
             "step_memory_limit has each rank recompile by itself, so that ranks "
             "would wait for one another under enable_compiler_collectives."
         )
-    # A cache hit would skip the planner. Inductor's own cache still has the kernels.
-    settings.update(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+    is_cached = has_limit and may_use_the_cache(module, fake_args)
+    settings.update(enable_autograd_cache=is_cached, enable_remote_autograd_cache=False)
     if has_limit:  # ranks recompile at different times
         settings.update(_sync_decision_cross_ranks=False)
         warn_of_cuda_graphs()
@@ -273,8 +284,16 @@ def joining_the_step() -> Iterator[StepRequest | None]:
         # and the first backward of a recompile may fall on a step that does not.
         if _controller.retains_graphs:
             settings.update(donated_buffer=False)
-    is_checkpointed = SavingMode.current() is SavingMode.CHECKPOINT
-    request = StepRequest(has_limit, is_checkpointed, _controller_for)
+    saving = SavingMode.current()
+    request = StepRequest(
+        has_limit,
+        saving is SavingMode.CHECKPOINT,
+        saving is SavingMode.HOOKS,
+        functools.cache(_controller_for),
+        kernel_environment(),
+        current_sizes(fake_args),
+        is_cached,
+    )
     token = current_request.set(request)
     try:
         with config.patch(settings):
@@ -291,6 +310,7 @@ def watching_calls(
         compiled = checking_calls(compiled)
     if request is None:
         return compiled
+    answer_from_the_cache(request)
     if request.answer is not None:
         controller, compile = request.answer
         controller.compiled(compile)
@@ -307,5 +327,5 @@ def watching_calls(
     if request.has_limit and CompileContext.current_compile_id():
         guard_on(request.inference)
     return watching_inference(
-        compiled, fake_args, request.inference.peak, lambda: _controller
+        compiled, fake_args, request.inference, lambda: _controller
     )

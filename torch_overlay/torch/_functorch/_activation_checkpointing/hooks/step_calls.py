@@ -8,11 +8,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch._guards import CompileContext
 
 from ..graphs.autograd_nodes import in_backward
 from ..step.controller import Controller
-from ..step.graphs import Call, Compile, SizeValues
+from ..step.graphs import Call, Compile, InferenceCompile, SizeValues
 from ..step.hand_over import Delivery
 from ..step.offload import Offloader
 from .calls import (
@@ -39,6 +38,12 @@ def _size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeV
         symbol: args[index] if dim is None else args[index].size(dim)
         for symbol, (index, dim) in places.items()
     }
+
+
+def current_sizes(fake_args: Sequence[object]) -> SizeValues:
+    """Those of the call that is being compiled."""
+    sizes = _size_reader(fake_args)(fake_args).items()
+    return {s: getattr(getattr(n, "node", None), "hint", None) or 1 for s, n in sizes}
 
 
 def _deliver_gradients(node: Any, call: Call, offloader: Offloader) -> None:
@@ -111,13 +116,11 @@ def watching_training(
 def watching_inference(
     compiled: BoxedFunction,
     fake_args: Sequence[object],
-    peak: int,
+    compile: InferenceCompile,
     current: Callable[[], Controller | None],
 ) -> BoxedFunction:
-    """``peak`` is the estimate for the call that was compiled."""
-    read_sizes, name = _size_reader(fake_args), str(CompileContext.current_compile_id())
-    hints = (getattr(size, "node", None) for size in read_sizes(fake_args).values())
-    elements = math.prod(getattr(node, "hint", None) or 1 for node in hints)
+    read_sizes, peak, name = _size_reader(fake_args), compile.peak, compile.name
+    elements = math.prod(current_sizes(fake_args).values())
 
     @functools.wraps(compiled)
     def run(args: list[Any]) -> Sequence[Any]:

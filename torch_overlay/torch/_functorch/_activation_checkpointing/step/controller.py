@@ -11,13 +11,14 @@ from ..graphs.autograd_nodes import in_backward
 from . import messages, refusal
 from .boundary import StepBoundary
 from .errors import is_out_of_memory, StepLimitError
-from .graphs import Call, Compile
+from .graphs import Call, Compile, StepGraph
 from .history import History
 from .lean import LeanCompiles
 from .link import moving_frees_memory
+from .measured import MeasuredStep
 from .observer import Observer
 from .planning import StepPlan
-from .plans import Plans
+from .plans import Plans, SettledPlan
 from .recorder import Event, Recorder
 from .room import Room
 from .settings import LimitReader
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 _WORTH_A_PLAN = 0.05
 # After this many backwards, a step is taken for one that never ends.
 _MOST_BACKWARDS = 2**14
+# This many steps check an earlier run's plan. The first may lack the optimizer's state.
+_CHECKING_STEPS = 2
 
 
 class Controller:
@@ -62,6 +65,27 @@ class Controller:
         self._resident = 0  # in this step
         # False while the script has told Dynamo not to recompile.
         self._may_compile = True
+        # What gets each plan that has held, for the job's next run.
+        self._keep: Callable[[SettledPlan], None] = lambda plan: None
+        self._checked_steps = 0
+
+    def follow(
+        self, earlier: SettledPlan | None, keep: Callable[[SettledPlan], None]
+    ) -> None:
+        """Start from an ``earlier`` run's plan, and ``keep`` this run's."""
+        self._keep = keep
+        if earlier is not None:
+            self.plans.inherit(earlier)
+            graphs = earlier.graphs.values()
+            self.retains_graphs = earlier.retains_graphs
+            self.lean.accumulates = any(graph.hands_over for graph in graphs)
+            self._move(Cause.INHERITED)
+
+    @property
+    def _may_refuse(self) -> bool:
+        """Until a plan has held for this run."""
+        is_early = self.state is State.LEAN or self.plans.inherited is not None
+        return is_early and self.has_limit
 
     def _move(self, cause: Cause) -> None:
         if (state := TRANSITIONS.get((self.state, cause), self.state)) != self.state:
@@ -104,17 +128,27 @@ class Controller:
             self.observer.recount()
         return forecast.expects(waiting, graph, self.observer.level)
 
+    def _choose_compile(
+        self, graph: StepGraph, is_expected: bool, is_hooked: bool
+    ) -> None:
+        """Set what its guards read."""
+        self.lean.is_expected = is_expected
+        if graph.checkpointed:
+            return
+        graph.runs_share = (
+            is_expected
+            and graph.shared_sizes is not None
+            and graph.is_as_planned(is_hooked)
+            and (self._may_compile or graph.share_needs_no_compile())
+            and self._boundary.holding[graph.name] < graph.shared_calls
+        )
+        # A run that started from an earlier one's plan may have no lean compile.
+        if not (self._may_compile or graph.live_compiles(has_share=False)):
+            graph.runs_share = bool(graph.live_compiles(has_share=True))
+
     def _choose_compiles(self, is_expected: bool, is_hooked: bool) -> None:
-        """Set what the guards read."""
         for graph in self.graphs.values():
-            if not graph.checkpointed:
-                graph.runs_share = (
-                    is_expected
-                    and graph.shared_sizes is not None
-                    and graph.is_as_planned(is_hooked)
-                    and (self._may_compile or graph.share_needs_no_compile())
-                    and self._boundary.holding[graph.name] < graph.shared_calls
-                )
+            self._choose_compile(graph, is_expected, is_hooked)
 
     def _admits(self, call: Call) -> bool:
         """Whether the plan is for calls that take as much as this one."""
@@ -174,6 +208,19 @@ class Controller:
         if not (is_ours or self._boundary.calls):
             self.observer.find_parameters()
 
+    def add_graph(
+        self, identity: str, name: str, environment: object, is_hooked: bool
+    ) -> StepGraph:
+        """For a graph's first compile in this run."""
+        new = StepGraph(name, can_move=self.lean.may_offload, environment=environment)
+        graph = self.plans.add_graph(identity, new)
+        if self.plans.current is None:
+            self._move(Cause.DISINHERITED)
+        elif graph is not new:
+            is_expected = self._is_expected(None, self._read())
+            self._choose_compile(graph, is_expected, is_hooked)
+        return graph
+
     def compiled(self, compile: Compile | None) -> None:
         """``compile`` is None for a graph with no backward."""
         self._boundary.note("compiled", None)
@@ -221,7 +268,7 @@ class Controller:
         # Anything above this would be a library's one-time trial of its algorithms.
         most = self.observer.level + 2 * peak
         if self.observer.read("evaluated") and not self._boundary.calls:
-            if self.state is State.LEAN:
+            if self.state is State.LEAN or self.plans.inherited is not None:
                 self.plans.floor = max(self.plans.floor, min(self.observer.peak, most))
             advice = " Use smaller batches for it."
             self.check_peak("A compiled call with no backward", advice)
@@ -287,8 +334,7 @@ class Controller:
         self.observer.optimizers.add(optimizer)
         self.observer.gradients_changed()
         # To run out in the middle of its step would leave the update half done.
-        is_early = self.state is State.LEAN and self.has_limit and self.graphs
-        if is_early and self.updates.lacks_room(optimizer):
+        if self._may_refuse and self.graphs and self.updates.lacks_room(optimizer):
             raise self._out_of_room()
         return self.updates.run(optimizer, step)
 
@@ -308,15 +354,21 @@ class Controller:
         if self.has_limit:  # a CPU's meter misses what NumPy or other threads allocate
             self.observer.recount()
             self.check_peak()
-        plans, step, history = self.plans, self.observer.step, self.plans.history
+        plans, step = self.plans, self.observer.step
         is_over = step is not None and step.peak > plans.limit.size
         is_planned = self.state.runs_the_plan and not is_over
         if step is not None:
             step.resident = self._resident
         elif self.state is State.LEAN and self.has_limit:
             messages.warn_of_profiler()
-        history.add(step, self._resident, is_planned)
         self._boundary.reset()
+        if plans.inherited is not None:
+            if step is not None and is_planned and plans.has_the_same_room():
+                self._count_checked(step, plans.inherited)
+                return
+            self._disinherit()
+            is_planned = False
+        (history := plans.history).add(step, self._resident, is_planned)
         self._move(Cause.STEP_ENDED)
         if not self._may_compile and any(
             g.awaits_compile() for g in self.graphs.values()
@@ -335,7 +387,25 @@ class Controller:
                 self._start_again()
                 raise
             self._move(Cause.PLANNED)
+        is_new = step is not None and plans.confirmed_by is step
+        if is_new and (settled := plans.settled(self.retains_graphs)):
+            self._keep(settled)
         self.observer.recorder = None if self.state is State.SETTLED else Recorder()
+
+    def _count_checked(self, step: MeasuredStep, inherited: SettledPlan) -> None:
+        """``step`` has gone as the earlier run's plan says."""
+        self.plans.history.add_checked(step, self._resident)
+        self.plans.confirm_inherited(step)
+        self._checked_steps += 1
+        if self._checked_steps == _CHECKING_STEPS:
+            self.plans.inherited = None
+            self._keep(inherited)
+            self._move(Cause.QUIET)
+        self.observer.recorder = None if self.state is State.SETTLED else Recorder()
+
+    def _disinherit(self) -> None:
+        self.plans.disinherit()
+        self._move(Cause.DISINHERITED)
 
     def keep_unfinished_step(self) -> None:
         """At exit, a script with no optimizer gets a report on all that it ran."""
@@ -364,7 +434,7 @@ class Controller:
         A call with this ``peak`` has raised it, and ``details`` say what sets that.
         """
         is_raw = is_out_of_memory(error) and not isinstance(error, StepLimitError)
-        if is_raw and self.state is State.LEAN and self.has_limit and not in_backward():
+        if is_raw and self._may_refuse and not in_backward():
             raise self._out_of_room(peak, details) from error
 
     def _out_of_room(self, peak: int = 0, details: str = "") -> StepLimitError:
@@ -385,6 +455,8 @@ class Controller:
         for call in list(self._boundary.calls):
             self._stop_waiting_for(call)
         self._boundary.reset()
+        if self.plans.inherited is not None:
+            self._disinherit()
         self.observer.read()
         self.observer.recorder, self.observer.peak = Recorder(), 0
         self.observer.offloader.allowance = self.observer.store.allowance = math.inf

@@ -1,16 +1,13 @@
 """Plan one graph under ``step_memory_limit``: lean at first, and later to its share."""
 
+import functools
 import hashlib
+import inspect
 import math
-from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
 
 import torch
-from torch._guards import CompileContext, TracingContext
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..graphs.autograd_nodes import in_backward
 from ..graphs.nodes import is_collective
 from ..graphs.planning_graph import PlanningGraph
 from ..graphs.size_ranges import bytes_by_growth, SizeRange
@@ -22,46 +19,27 @@ from ..peak.inference import fit_inference
 from ..peak.planner import PeakPlanner
 from ..peak.refusal import describe_floor, input_shapes
 from ..peak.space import MANY_CALLS, PlanSpace
-from ..warn import logging_failure, warn_once
+from ..warn import logging_failure, warn_once, warnings_so_far
 from .controller import Controller
 from .graphs import Compile, InferenceCompile, StepGraph
 from .hand_over import handing_over, parameter_gradients
+from .lean import CAUTION, LEAN_GROWTH
 from .planning import StepPlan
+from .request import current_request, GraphFacts, StepRequest
 from .sharing import Share
 
 
-# A lean plan, or a probe, takes at most this share of the room that seems to be free.
-_CAUTION = 0.4
-# A lean plan serves batches that are at least this many times as large as its own.
-_LEAN_GROWTH = 2
 # With room for batches this many times as large, the default plan needs no checking.
 _AMPLE_GROWTH = 1.5
-# A graph's real plan may move this many times the bytes that its share was priced for.
-_MORE_MOVED = 1.2
 
 
-@dataclass
-class StepRequest:
-    """One graph's way through the compiler, under a step limit or a step's report."""
+def _identity(graph: torch.fx.Graph) -> str:
+    def name(target: object) -> str:  # a function's text has its address
+        return target.__name__ if inspect.isfunction(target) else str(target)
 
-    has_limit: bool
-    # Whether a checkpoint of the user's is around the call that is being compiled.
-    is_checkpointed: bool
-    controller_for: Callable[[torch.device], Controller | None]
-    # The planner's answer, if the graph is part of the step.
-    answer: tuple[Controller, Compile] | None = None
-    # The answer for a graph with no backward.
-    inference: InferenceCompile | None = None
-
-
-current_request: ContextVar[StepRequest | None] = ContextVar("request", default=None)
-
-
-def _identity(joint: PlanningGraph) -> str:
-    """The same whenever Dynamo traces the same graph again."""
     nodes = [
-        (str(node.target), [(value.shape, value.dtype) for value in tensors_of(node)])
-        for node in joint.graph.nodes
+        (name(node.target), [(value.shape, value.dtype) for value in tensors_of(node)])
+        for node in graph.nodes
     ]
     return hashlib.sha256(repr(nodes).encode()).hexdigest()
 
@@ -71,39 +49,27 @@ class StepPlanner(PeakPlanner):
         super().__init__(joint)
         self._request = request
         tags = (node.meta.get("recompute") for node in joint.graph.nodes)
-        self._has_checkpoint = (
-            request.is_checkpointed
-            or CheckpointPolicy.PREFER_RECOMPUTE in tags
-            or in_backward()  # a reentrant checkpoint's first run has no gradients
-        )
+        self._has_checkpoint = CheckpointPolicy.PREFER_RECOMPUTE in tags
         if request.has_limit:
             self.plans_for_peak, joint.keeps_default_plan = True, False
 
+    @functools.cached_property
+    def _facts(self) -> GraphFacts:
+        joint = self.joint
+        gradients = parameter_gradients(joint).values()
+        sizes = list(map(self.range.current.bytes_of, gradients))
+        return GraphFacts(
+            _identity(joint.graph),
+            limited_device(joint.graph),
+            joint.inductor,
+            self._has_checkpoint,
+            early_gradient_bytes=sum(sizes) - 2 * max(sizes, default=0),
+        )
+
     def _join(self, controller: Controller) -> StepGraph:
-        name = str(CompileContext.current_compile_id() or "unknown")
-        names = [graph.name.split("#")[0] for graph in controller.graphs.values()]
-        if name in names:  # under DDP, one compile makes several graphs
-            name += f"#{names.count(name)}"
-        new = StepGraph(name, can_move=controller.lean.may_offload)
-        graph = controller.graphs.setdefault(_identity(self.joint), new)
-        is_ddp = getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None)
-        graph.can_mix &= is_ddp is None and self._request.has_limit
-        graph.has_checkpoint |= self._has_checkpoint
-        if self._request.has_limit:
-            sizes = list(
-                map(
-                    self.range.current.bytes_of,
-                    parameter_gradients(self.joint).values(),
-                )
-            )
-            graph.early_gradient_bytes = sum(sizes) - 2 * max(sizes, default=0)
-            if not graph.compiles:
-                runs_hooks = not self.joint.inductor
-                graph.hands_over = controller.lean.starts_by_handing_over(
-                    graph, runs_hooks
-                )
-            if graph.hands_over:
-                self.joint.hand_over = handing_over(self.joint)
+        graph = self._request.join(controller, self._facts)
+        if graph.hands_over:
+            self.joint.hand_over = handing_over(self.joint)
         return graph
 
     def _without_results(self, plan: Plan) -> Plan:
@@ -127,7 +93,7 @@ class StepPlanner(PeakPlanner):
 
     def _describe(self, graph: StepGraph, plan: Plan) -> None:
         """Give the step the graph's frontier, at least as far down as ``plan``."""
-        if graph.plans and plan.variant <= max(p.variant for p in graph.plans):
+        if graph.reaches(plan.variant):
             return
         space, sizes = self.space, self.space.sizes
         totals = bytes_by_growth(self.joint.graph, sizes)
@@ -156,7 +122,7 @@ class StepPlanner(PeakPlanner):
 
     def _plan_at(self, controller: Controller, sizes: Sizes) -> PlanSpace:
         room = max(controller.plans.limit.target - controller.observer.level, 0)
-        self.space = PlanSpace(self.joint, sizes, room * _CAUTION, False)
+        self.space = PlanSpace(self.joint, sizes, room * CAUTION, False)
         return self.space
 
     def _with_room_to_grow(
@@ -183,18 +149,15 @@ class StepPlanner(PeakPlanner):
         sizes: Sizes,
     ) -> Compile:
         space, sharing = self._plan_at(controller, sizes), step_plan.sharing()
-        planned, mix, moves = step_plan.shares[graph.name]
-        excess_of = sharing.excess(graph.name, True, mix, moves)
+        _, mix, moves = step_plan.shares[graph.name]
+        excess_of = step_plan.excess_of(graph.name)
         calls = (
             sharing.other_calls(graph.name),
             0 if space.returns_a_loss() else MANY_CALLS,
         )
 
         def excess(footprint: Footprint) -> int:
-            over = excess_of(graph.charged(footprint))
-            # Bytes that are moved take no room, but more of them would take more time.
-            more = footprint.held - int(_MORE_MOVED * planned.footprint.held)
-            return over if moves is None else max(over, more)
+            return excess_of(graph.charged(footprint))
 
         def pick(margin: int) -> Plan | None:
             return space.best_within(lambda f: excess(f) + margin, sorted(set(calls)))
@@ -209,22 +172,27 @@ class StepPlanner(PeakPlanner):
 
     def _lean(self, controller: Controller, graph: StepGraph) -> Compile:
         space = self._plan_at(controller, self.range.current)
-        room = controller.lean.free() * _CAUTION / (1 + graph.holds_twice)
-        if self.range.is_dynamic:
-            # A checkpoint needs the same compile twice, so one has to serve all sizes.
-            room = 0 if self._request.is_checkpointed else room / _LEAN_GROWTH
-        plan = space.lean(room, is_followed=not space.returns_a_loss())
-        if graph.can_move and not (self._request.is_checkpointed or graph.holds_twice):
-            # What a call holds can be moved away, but its own peak has to fit.
-            needs = plan.peak - space.model.parameter_gradient_bytes()
-            if needs > controller.lean.free(parks_state=True) > 0:
-                plan = min(plan, space.frontier()[0], key=lambda plan: plan.peak)
-        is_lowest = plan.peak > room
-        growth = math.inf if is_lowest else _LEAN_GROWTH * room / max(plan.peak, 1)
+        ratio = 1.0
+        if (planned := controller.lean.planned_for(graph)) is not None:
+            room = planned.room
+            ratio = min(graph.load(space.sizes.values) / graph.load(planned.sizes), 1)
+        else:
+            room = controller.lean.room_for(
+                graph, self.range.is_dynamic, self._request.is_checkpointed
+            )
+        plan = space.lean(room.peak * ratio, is_followed=not space.returns_a_loss())
+        if is_squeezed := room.is_short_for(
+            plan, space.model.parameter_gradient_bytes()
+        ):
+            plan = min(plan, space.frontier()[0], key=lambda plan: plan.peak)
+        is_lowest = plan.peak > room.peak * ratio
+        growth = math.inf if is_lowest else LEAN_GROWTH * room.peak / max(plan.peak, 1)
         compile = self._compile(graph, plan, growth)
-        compile.is_lowest = is_lowest
+        compile.is_lowest, compile.is_squeezed = is_lowest, is_squeezed
+        compile.room = room
         if is_lowest:
             compile.peak_details = describe_floor(space, plan)
+        controller.lean.compiled(compile)
         return compile
 
     def _shared(self, controller: Controller, graph: StepGraph) -> Compile:
@@ -249,6 +217,7 @@ class StepPlanner(PeakPlanner):
         return compile
 
     def _within_the_limit(self, controller: Controller, graph: StepGraph) -> Decision:
+        warnings = warnings_so_far()
         if self.joint.settings.peak_limit is not None:
             warn_once(
                 "step_memory_limit is set, so activation_memory_peak_limit is ignored."
@@ -260,6 +229,9 @@ class StepPlanner(PeakPlanner):
         compile = (self._shared if graph.runs_share else self._lean)(controller, graph)
         self.warn_of_guesses()
         self._request.answer = controller, compile
+        # A compile from the cache would not repeat a warning.
+        if (record := self._request.record) and warnings_so_far() == warnings:
+            record.facts, record.compile = self._facts, compile.detached()
         decision = self.space.decide(compile.plan)
         decision.step_graph = graph.name
         decision.peak = compile.plan.peak if compile.has_share else None
@@ -292,13 +264,14 @@ def plan_inference_graph(module: torch.fx.GraphModule) -> None:
         controller = request.controller_for(device)
     size_range, room = SizeRange(module.graph), math.inf
     if controller is not None and request.has_limit:
-        room = controller.lean.free() * _CAUTION
-        room /= _LEAN_GROWTH if size_range.is_dynamic else 1
+        room = controller.lean.free() * CAUTION
+        room /= LEAN_GROWTH if size_range.is_dynamic else 1
+    name = _identity(module.graph)
     peak = fit_inference(module, size_range.current, room)
-    request.inference = InferenceCompile(peak)
+    request.inference = InferenceCompile(peak, name)
     if controller is not None and peak <= room < math.inf:
         if size_range.is_dynamic:
-            slack = int(_LEAN_GROWTH * room) - peak
+            slack = int(LEAN_GROWTH * room) - peak
             size_range.guard_above(size_range.current, peak, slack)
             peak += slack
         controller.lean.retire_when_short_of(peak, request.inference)

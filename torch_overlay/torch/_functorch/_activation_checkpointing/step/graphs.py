@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 
@@ -47,7 +48,7 @@ class StepGraph:
     # The bytes that handing its gradients over would free, and whether that is done.
     early_gradient_bytes: int = 0
     hands_over: bool = False
-    _has_changed: bool = False  # since the step's plan was made
+    has_changed: bool = False  # since the step's plan was made
     # Which of its calls have what they hold moved off the device.
     moves: Moves | None = None
     # False if offloading is off, or has failed to move what one of its calls held.
@@ -63,7 +64,35 @@ class StepGraph:
     # Its calls under a checkpoint that await their backward. The checkpoint will run
     # them again, and must then get the same compile, so ``runs_share`` may not change.
     checkpointed: set[Call] = field(default_factory=set)
+    # The process's settings that its frontier was found under.
+    environment: object = None
+    # The lean compile that an earlier run's plan counts on, until it is made again.
+    planned_lean: Compile | None = None
     _loads: dict[tuple[int, ...], float] = field(default_factory=dict)
+
+    def detached(self) -> StepGraph:
+        """A copy without what belongs to this process, which can be pickled."""
+        return dataclasses.replace(
+            self,
+            compiles=[],
+            frames=set(),
+            checkpointed=set(),
+            runs_share=False,
+            planned_lean=None,
+            _loads={},
+        )
+
+    def reaches(self, variant: int) -> bool:
+        """Whether its frontier goes as far down as that variant."""
+        return any(variant <= plan.variant for plan in self.plans)
+
+    def learn_from(self, other: StepGraph) -> None:
+        """Take the frontier of a copy of this graph, if that goes further down."""
+        if not all(self.reaches(plan.variant) for plan in other.plans):
+            self.growth, self.sizes, self.plans = other.growth, other.sizes, other.plans
+            self.forward_flops, self._loads = other.forward_flops, {}
+            self.gradient_bytes = other.gradient_bytes
+            self.input_shapes = other.input_shapes
 
     def load(self, sizes: SizeValues) -> float:
         key = tuple((sizes := {**self.sizes, **sizes}).values())
@@ -89,7 +118,7 @@ class StepGraph:
 
     def is_as_planned(self, is_hooked: bool = False) -> bool:
         fits = self._held_twice_when_planned or not (self.holds_twice or is_hooked)
-        return fits and not self._has_changed
+        return fits and not self.has_changed
 
     def live_compiles(self, has_share: bool) -> list[Compile]:
         return [c for c in self.compiles if c.has_share == has_share and not c.is_stale]
@@ -139,7 +168,7 @@ class StepGraph:
             self._serving(sizes),
             growth * self.load(self.with_headroom(sizes)),
         )
-        self._held_twice_when_planned, self._has_changed = self.holds_twice, False
+        self._held_twice_when_planned, self.has_changed = self.holds_twice, False
         stays = share._replace(moves=None) == self.frontier(sizes).running
         is_within = all(self.load(c.sizes) * c.growth <= most for c in serving)
         if not (stays and serving and is_within):
@@ -157,7 +186,8 @@ class StepGraph:
     def start_handing_over(self) -> None:
         """That changes the memory of every plan, so it starts afresh."""
         self.give_up_share()
-        self.hands_over, self.plans, self._has_changed = True, [], True
+        self.hands_over, self.plans, self.has_changed = True, [], True
+        self.planned_lean = None
         for compile in self.compiles:
             compile.is_stale = True
 
@@ -175,6 +205,16 @@ class StepGraph:
         return self.shared_sizes is not None and not self.live_compiles(True)
 
 
+class LeanRoom(NamedTuple):
+    # The peak that a lean plan should stay within.
+    peak: float = 0
+    # What one call can take at most, beside its gradients. 0 if that is not known.
+    most: int = 0
+
+    def is_short_for(self, plan: Plan, gradient_bytes: int) -> bool:
+        return plan.peak - gradient_bytes > self.most > 0
+
+
 @dataclass(eq=False)
 class Compile:
     """One compile of a graph. Dynamo guards on ``is_current``."""
@@ -190,6 +230,9 @@ class Compile:
     growth: float = 1
     # Whether there is no lower plan that a lean compile could have had.
     is_lowest: bool = True
+    # The room that a lean compile had, and whether it holds more, for a lower peak.
+    room: LeanRoom = LeanRoom()
+    is_squeezed: bool = False
     # What sets its peak, in words, if the limit may have to be refused for it.
     peak_details: str = ""
     mix: Mix | None = None
@@ -198,6 +241,9 @@ class Compile:
     is_stale: bool = False
     # The most that its calls were measured to take and to hold, or else 0.
     measured: Footprint = Footprint(0, 0, 0)
+
+    def detached(self) -> Compile:
+        return dataclasses.replace(self, graph=self.graph.detached())
 
     def as_measured(self) -> Plan:
         """Its plan, corrected by what its calls really took."""
@@ -225,6 +271,7 @@ class InferenceCompile:
     """One compile of a graph with no backward. Dynamo guards on ``is_current``."""
 
     peak: int
+    name: str  # a hash of what it computes
     is_current: bool = True
 
 

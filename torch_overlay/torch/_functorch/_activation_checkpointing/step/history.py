@@ -36,7 +36,20 @@ class History:
         # The steps that did not go as planned, since the last plan or quiet spell.
         self._surprises = 0
         self._residents: deque[int] = deque(maxlen=_RECENT_STEPS)
-        self._planned_resident = 0
+        self.planned_resident = 0
+
+    def inherit(self, measured: list[MeasuredStep], resident: int) -> None:
+        """Go on from an earlier run's plan, which was made for ``resident`` bytes."""
+        self.measured, self.plans = list(measured), 1
+        self.steps = self._planned_at = self._watched_until = 2
+        self.planned_resident = resident
+
+    def add_checked(self, step: MeasuredStep, resident: int) -> None:
+        """A step has run an inherited plan. Only the latest has all of the state."""
+        self.steps = self._planned_at = self.steps + 1
+        self._residents.clear()
+        self._residents.append(resident)
+        self._keep(step)
 
     def add(self, step: MeasuredStep | None, resident: int, is_planned: bool) -> None:
         """A step has ended. ``step`` is None if it was not measured."""
@@ -82,12 +95,12 @@ class History:
     def has_freed(self, size: float) -> bool:
         """Whether ``size`` bytes that the plan allowed for have been free of late."""
         recent = max(self._residents, default=math.inf)
-        return recent + size < self._planned_resident and not self._is_too_soon()
+        return recent + size < self.planned_resident and not self._is_too_soon()
 
     def planned(self) -> None:
         self.plans, self._surprises = self.plans + 1, 0
         self._planned_at = self._watched_until = self.steps
-        self._planned_resident = max(self._residents)
+        self.planned_resident = max(self._residents)
 
     def resident(self, target: int) -> int:
         """To plan for. If it grows at every step, it is taken to go on growing."""
@@ -108,7 +121,9 @@ class History:
             for graph in graphs.values()
             if graph.compiles
         }
-        return Evidence(self.measured, frontiers, self.resident(target))
+        # An earlier run's step may have a graph that this run has not come to.
+        steps = [s for s in self.measured if frontiers.keys() >= s.calls.keys()]
+        return Evidence(steps, frontiers, self.resident(target))
 
     def eager_rise(self, is_cautious: bool = False) -> int:
         """The most that a step adds beside its compiled calls, gradients included.

@@ -3,11 +3,16 @@
 from ..graphs.autograd_nodes import in_backward
 from .blocks import CAN_OFFLOAD
 from .boundary import StepBoundary
-from .graphs import InferenceCompile, StepGraph
+from .graphs import Compile, InferenceCompile, LeanRoom, StepGraph
 from .optimizers import local
 from .plans import Plans
+from .settings import UNMEASURED_SHARE
 
 
+# A lean plan, or a probe, takes at most this share of the room that seems to be free.
+CAUTION = 0.4
+# A lean plan serves batches that are at least this many times as large as its own.
+LEAN_GROWTH = 2
 # Gradients and Adam's two moments, which the first step has yet to allocate.
 _COPIES_TO_COME = 3
 # A lean compile is replaced once its peak is over this share of the free room.
@@ -24,7 +29,9 @@ class LeanCompiles:
         # It traces a compiled backward, which must then be free of side effects.
         self.uses_compiled_autograd = False
         # Whether a graph has had to start handing its gradients over.
-        self._accumulates = False
+        self.accumulates = False
+        # Whether the step's plan foresees the coming call.
+        self.is_expected = False
         # Those that have a lower variant, with the most that one of their calls takes.
         self._inference: dict[InferenceCompile, int] = {}
 
@@ -42,6 +49,31 @@ class LeanCompiles:
             to_come *= _COPIES_TO_COME
         room = plans.limit.target - level - max(to_come, plans.history.eager_rise())
         return 0 if plans.limit.wants_lowest else max(room, 0)
+
+    def planned_for(self, graph: StepGraph) -> Compile | None:
+        """An earlier run's lean compile, if the coming call is planned to run it."""
+        return graph.planned_lean if self.is_expected else None
+
+    def room_for(
+        self, graph: StepGraph, is_dynamic: bool, is_checkpointed: bool
+    ) -> LeanRoom:
+        peak = self.free() * CAUTION / (1 + graph.holds_twice)
+        if is_dynamic:
+            # A checkpoint needs the same compile twice, so one has to serve all sizes.
+            peak = 0 if is_checkpointed else peak / LEAN_GROWTH
+        # What a call holds can be moved away, but its own peak has to fit.
+        can_move = graph.can_move and not (is_checkpointed or graph.holds_twice)
+        return LeanRoom(peak, self.free(parks_state=True) if can_move else 0)
+
+    def compiled(self, compile: Compile) -> None:
+        """An earlier run's plan holds only if this takes no more than it counts on."""
+        graph = compile.graph
+        if (planned := graph.planned_lean) is not None:
+            ratio = graph.load(planned.sizes) / graph.load(compile.sizes)
+            new, old = graph.scaled(compile.plan, ratio), graph.scaled(planned.plan, 1)
+            pairs = zip(new.footprint, old.footprint)
+            graph.has_changed |= any(a > b * (1 + UNMEASURED_SHARE) for a, b in pairs)
+            graph.planned_lean = None
 
     def retire_lean_compiles(self) -> None:
         """A lean plan was low enough for the room at its compile, which may be gone."""
@@ -63,7 +95,7 @@ class LeanCompiles:
 
     def starts_by_handing_over(self, graph: StepGraph, runs_hooks: bool) -> bool:
         """For a graph's first compile. Only some backends run hooks early."""
-        is_wanted = self._accumulates or (
+        is_wanted = self.accumulates or (
             runs_hooks and self._observer.has_gradient_hooks
         )
         return is_wanted and self._gains_by_handing_over(graph)
@@ -85,7 +117,7 @@ class LeanCompiles:
         ]
         graphs = list(filter(self._gains_by_handing_over, graphs))
         if graphs and self._will_add_to_gradients(looks_at_values):
-            self._accumulates = True
+            self.accumulates = True
             for graph in graphs:
                 graph.start_handing_over()
 

@@ -13,7 +13,7 @@ from torch.accelerator._peaks import take_peak
 from ..graphs.autograd_nodes import in_backward
 from ..kernels.cpu_events import start_recording, stop_recording
 from .alarm import Alarm
-from .census import take_census
+from .census import Census, take_census
 
 
 _MARK, _FREED = "step_memory_mark", "step_memory_freed"
@@ -45,6 +45,9 @@ class Meter(Protocol):
     # The most that the allocator has reserved beyond the tensors' own peak.
     cached: int
 
+    def start_from(self, census: Census) -> None:
+        """A meter that has yet to count what exists may use this ``census``."""
+
     def mark(self) -> None:
         """Take a reading, which ``read`` will return."""
 
@@ -65,6 +68,9 @@ class AcceleratorMeter:
         self._index, self.cached, self._highest = device.index or 0, 0, 0
         self._readings: list[Reading] = []
         take_peak(self._index)  # what came before the first compile is not the step's
+
+    def start_from(self, census: Census) -> None:
+        pass
 
     def mark(self) -> None:
         level, peak, reserved = take_peak(self._index)
@@ -113,8 +119,13 @@ class CpuMeter:
         if self._thread == threading.get_ident():
             self._record(_FREED)  # so that the readings before it still count it
 
-    def _start(self) -> None:
-        census = take_census("cpu")
+    def _can_start(self) -> bool:
+        is_free = torch._C._autograd._profiler_type() == ActiveProfilerType.NONE
+        return self._thread is None and is_free and not in_backward()
+
+    def start_from(self, census: Census) -> None:
+        if not self._can_start():
+            return
         self._level = self._peak = census.total
         self._freed, self._readings = deque(), []
         for storage in census.storages:
@@ -172,9 +183,8 @@ class CpuMeter:
         self._peak = self._level
 
     def read(self) -> list[Reading] | None:
-        is_free = torch._C._autograd._profiler_type() == ActiveProfilerType.NONE
-        if self._thread is None and is_free and not in_backward():
-            self._start()
+        if self._can_start():
+            self.start_from(take_census("cpu"))
         if not self._drain():
             return None
         if self._doubt > _DOUBT * self._level:

@@ -47,6 +47,7 @@ class Observer:
 
     def find_parameters(self) -> None:
         census = take_census(self.device.type)
+        self.meter.start_from(census)
         self.optimizers.update(census.optimizers)
         self.note_state()
         self.trainable_bytes = bytes_of(census.trainable, self.device.type)

@@ -4,10 +4,10 @@ All of it is pure functions on plain data. Nothing is compiled or measured here.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..memory_model.plan import Plan
+from ..memory_model.plan import Footprint, Plan
 from .errors import StepLimitError  # noqa: F401  (users import it from here)
 from .measured import MeasuredStep, Moment
 from .prices import LinkRates
@@ -19,6 +19,8 @@ from .sharing import Outside, Share, Sharing
 _MOST_SCALING = 2
 # Eager mode is taken to need at most this many times the memory of the richest plans.
 _EAGER_FACTOR = 1.5
+# A graph's real plan may move this many times the bytes that its share was priced for.
+_MORE_MOVED = 1.2
 
 
 class Frontier(NamedTuple):
@@ -69,6 +71,16 @@ class StepPlan(NamedTuple):
 
     def sharing(self) -> Sharing:
         return Sharing(self.moments, self.shares, self.target)
+
+    def excess_of(self, graph: str) -> Callable[[Footprint], int]:
+        """By how much a footprint is too large to stand for the graph's share."""
+        planned, mix, moves = self.shares[graph]
+        over = self.sharing().excess(graph, True, mix, moves)
+        if moves is None:
+            return over
+        # Bytes that are moved take no room, but more of them would take more time.
+        most = int(_MORE_MOVED * planned.footprint.held)
+        return lambda footprint: max(over(footprint), footprint.held - most)
 
     def peak(self) -> int:
         """An optimizer takes the room that there is, up to what a whole step needs."""

@@ -1,8 +1,13 @@
 """The step's current plan: making it from the history, and handing it to the graphs."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable
+from copy import deepcopy
+from typing import NamedTuple
+
+import torch
 
 from . import messages, refusal
 from .allocator import free_host_memory
@@ -14,7 +19,7 @@ from .link import link_of
 from .measured import MeasuredStep
 from .observer import Observer
 from .planning import as_running, EagerNeeds, Evidence, StepPlan
-from .settings import LimitReader
+from .settings import Limit, LimitReader
 from .sharing import Share
 
 
@@ -23,6 +28,30 @@ log = logging.getLogger(__name__)
 # Moves that only save time may take this share of the host's free memory. The rest is
 # for the other ranks on this host, and for the data loaders.
 _HOST_SHARE = 0.1
+# An earlier run's plan is used if the target is within these factors of what it was.
+_LESS_ROOM, _MORE_ROOM = 0.99, 1.05
+
+
+class SettledPlan(NamedTuple):
+    """A plan that a step has confirmed, and what a later run needs to follow it."""
+
+    device: torch.device
+    plan: StepPlan
+    limit: Limit
+    # The target at the first compile. What is free shrinks as libraries start.
+    first_target: int
+    graphs: dict[str, StepGraph]
+    measured: list[MeasuredStep]
+    # The resident bytes as they were measured, and as the plan allows for.
+    residents: tuple[int, int]
+    state_allowance: float
+    eager: EagerNeeds | None
+    retains_graphs: bool
+    line: str
+
+
+def _is_alike(target: int, earlier: int) -> bool:
+    return _LESS_ROOM * earlier <= target <= _MORE_ROOM * earlier
 
 
 class Plans:
@@ -48,6 +77,77 @@ class Plans:
         # The step that confirmed the plan, and the line that was logged for it.
         self.confirmed_by: MeasuredStep | None = None
         self._line = ""
+        self._first_target = 0
+        # An earlier run's plan, until this run's first steps have checked it.
+        self.inherited: SettledPlan | None = None
+        # Its graphs that this run has not compiled yet.
+        self._awaited: dict[str, StepGraph] = {}
+
+    def settled(self, retains_graphs: bool) -> SettledPlan | None:
+        """None if the current plan is not worth following again."""
+        plan, observer = self.current, self.observer
+        if not (plan and self.forecast and self.forecast.fits and self.limit.is_set):
+            return None
+        graphs = {}
+        for identity, graph in self.graphs.items():
+            if graph.name in plan.shares:
+                graphs[identity] = copy = graph.detached()
+                lean = graph.live_compiles(has_share=False)
+                copy.planned_lean = lean[-1].detached() if lean else graph.planned_lean
+        return SettledPlan(
+            *(observer.device, plan, self.limit, self._first_target, graphs),
+            self.history.measured,
+            (self.history.planned_resident, self.resident),
+            *(observer.store.allowance, self.eager, retains_graphs, self._line),
+        )
+
+    def inherit(self, earlier: SettledPlan) -> None:
+        self.inherited, self.eager = earlier, earlier.eager
+        self._awaited = deepcopy(earlier.graphs)
+        self.history.inherit(earlier.measured, earlier.residents[0])
+        self.resident = earlier.residents[1]
+        self.observer.offloader.allowance = earlier.plan.allowance
+        self.observer.store.allowance = earlier.state_allowance
+        self._adopt(earlier.plan)
+
+    def disinherit(self) -> None:
+        """Go on as a run that has no plan yet."""
+        self.inherited = self.current = self.forecast = self.eager = None
+        self.history, self.resident, self._awaited = History(), 0, {}
+        self.confirmed_by, self._line = None, ""
+        for graph in self.graphs.values():
+            graph.give_up_share()
+            graph.planned_lean = None
+
+    def has_the_same_room(self) -> bool:
+        """As the inherited plan had when it was made. It reads the limit again."""
+        self._read_limit()
+        if self.inherited is None or self.current is None:
+            return False
+        self._adopt(self.current)
+        return _is_alike(self.limit.target, self.inherited.limit.target)
+
+    def _read_limit(self) -> Limit:
+        self.limit = self._reader.read(self.observer.level, self.observer.meter.cached)
+        return self.limit
+
+    def add_graph(self, identity: str, new: StepGraph) -> StepGraph:
+        """``new``, or the inherited plan's graph of that identity."""
+        if not self.graphs:
+            self._first_target = self._read_limit().target
+            earlier = self.inherited
+            if earlier and not _is_alike(self._first_target, earlier.first_target):
+                self.disinherit()
+        known = self._awaited.get(identity)
+        if known is not None and known.environment == new.environment:
+            new = self._awaited.pop(identity)
+        else:  # under DDP, one compile makes several graphs
+            taken = {g.name for g in (*self.graphs.values(), *self._awaited.values())}
+            others = (f"{new.name}#{number}" for number in itertools.count(1))
+            names = itertools.chain([new.name], others)
+            new.name = next(name for name in names if name not in taken)
+        self.graphs[identity] = new
+        return new
 
     def evidence(self) -> Evidence:
         evidence = self.history.evidence(self.graphs, self.limit.target)
@@ -65,7 +165,7 @@ class Plans:
     def make(self, last: MeasuredStep | None) -> None:
         """``last`` is the step that calls for it. Only a first plan can be refused."""
         history, observer = self.history, self.observer
-        limit = self.limit = self._reader.read(observer.level, observer.meter.cached)
+        limit = self._read_limit()
         evidence, plan = self._fastest()
         if last and plan.peak() > limit.size and len(history.measured) > 1:
             # Older steps may be of a kind that is over, as from before a layer thawed.
@@ -97,6 +197,7 @@ class Plans:
         )
         self.confirmed_by, self.eager = None, plan.eager_needs(evidence)
         history.planned()
+        self._awaited = {}
         self._adopt(plan)
         is_new = plan.moved() or any(g.awaits_compile() for g in self.graphs.values())
         if last and not is_new:
@@ -110,6 +211,11 @@ class Plans:
         """A recompile has found the graph's real plan, which the next ones count on."""
         if (plan := self.current) is not None:
             self._adopt(plan._replace(shares={**plan.shares, graph: share}))
+
+    def confirm_inherited(self, step: MeasuredStep) -> None:
+        if self.inherited is not None and self.confirmed_by is None:
+            self.confirmed_by, self._line = step, self.inherited.line
+            log.warning("%s The plan is that of the run before.", self._line)
 
     def confirm(self, step: MeasuredStep) -> None:
         """``step`` ran what the plan says. The first that does gets the plan logged."""

@@ -19,12 +19,16 @@ class Cause(enum.Enum):
     QUIET = "Enough steps in a row went as planned."
     SURPRISE = "A call is not as the plan foresaw it."
     STEP_ENDED = "A step ended."
+    INHERITED = "An earlier run's plan was found."
+    DISINHERITED = "The earlier run's plan does not hold."
     LIMIT_PASSED = "The limit was passed."
 
 
 # A pair that is not listed leaves the state as it is.
 TRANSITIONS = {
     **{(state, Cause.PLANNED): State.WATCHING for state in State},
+    **{(state, Cause.DISINHERITED): State.LEAN for state in State},
+    (State.LEAN, Cause.INHERITED): State.WATCHING,
     (State.WATCHING, Cause.QUIET): State.SETTLED,
     (State.WATCHING, Cause.SURPRISE): State.SURPRISED,
     (State.SETTLED, Cause.SURPRISE): State.SURPRISED,

@@ -1,0 +1,238 @@
+"""A script that runs again finds its compiles and its plan, if they still hold."""
+
+import functools
+import os
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+from loops import (
+    compiles,
+    complaints,
+    fill_the_device,
+    KIB,
+    one_by_one,
+    set_limit,
+    Training,
+    whole,
+    with_checkpoints,
+)
+from torch._dynamo.utils import counters
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.step_limit import StepLimitError
+
+from benchmarks.devices.isolated import run_isolated, why_unavailable
+
+
+LIMIT = 3400 * KIB
+
+
+class Run(NamedTuple):
+    peaks: list
+    losses: list
+    gradient: list
+    compiles: int
+    hits: int
+    messages: list
+
+    @property
+    def is_inherited(self):
+        return any("the run before" in message for message in self.messages)
+
+
+def as_a_job(folder, script, arguments, device):
+    """Runs in a process of its own, as ``python train.py ARGUMENTS`` would."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "cache")
+    config._config["enable_autograd_cache"].env_value_force = True
+    sys.modules["__main__"].__file__ = str(folder / "train.py")
+    sys.argv = ["train.py", *arguments]
+    return script(device)
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "train.py").write_text("print(os.environ['VIEWS'])")
+
+    def run(script, *arguments, on="sim", **options):
+        if reason := why_unavailable(on):
+            pytest.skip(reason)
+        script = functools.partial(script, **options)
+        function = functools.partial(as_a_job, tmp_path, script, arguments)
+        return run_isolated(function, on, ["pytest", "quick_kernels"])
+
+    return run
+
+
+def train(device, rows=(1024,) * 4, limit=LIMIT, held=0, prepare=None, **options):
+    messages = fill_the_device(device, limit)
+    config.activation_memory_slicing = options.get("layout") is whole  # it takes time
+    training = Training(device, **options)
+    training.held = torch.empty(held, dtype=torch.uint8, device=device.name)
+    if prepare is not None:
+        prepare(training)
+    peaks = [training.peak(count) for count in rows]
+    hits = counters["aot_autograd"]["autograd_cache_hit"]
+    return Run(peaks, training.losses, training.gradient, compiles(), hits, messages)
+
+
+def assert_same_training(again, first):
+    """Sliced plans round differently."""
+    torch.testing.assert_close(again.losses, first.losses, rtol=1e-5, atol=0)
+    torch.testing.assert_close(again.gradient, first.gradient, rtol=1e-3, atol=1e-6)
+    assert complaints(again.messages) == []
+
+
+@pytest.mark.parametrize(
+    "on, options",
+    [
+        ("sim", {"layout": one_by_one, "micro_batches": 2}),
+        ("sim", {"layout": with_checkpoints}),
+        ("cpu", {"layout": whole}),
+        ("cpu", {"backend": "inductor"}),
+    ],
+)
+def test_a_restart_runs_the_settled_plan_at_once(job, on, options):
+    first, again = (job(train, on=on, **options) for _ in range(2))
+    assert not first.is_inherited and first.peaks[1] < 0.85 * first.peaks[-1]
+    assert again.is_inherited and again.hits == again.compiles
+    assert again.peaks[0] > 0.85 * first.peaks[-1]  # it lacks the optimizer's state
+    assert again.peaks[-1] == pytest.approx(first.peaks[-1], rel=0.01)
+    assert_same_training(again, first)
+
+
+def test_sizes_that_varied_are_dynamic_from_the_first_step(job):
+    first = job(train, layout=whole, rows=(1000, 900, 1024, 950, 980))
+    again = job(train, "--resume", "step-5", layout=whole, rows=(970, 1010, 1024))
+    assert (first.compiles, again.compiles, again.hits) == (3, 1, 1)
+    assert again.is_inherited and complaints(again.messages) == []
+
+
+def with_dropout(training):
+    blocks = training.blocks
+
+    def loss(x):
+        scale = torch.tensor([0.5, 2.0], device=x.device).prod()  # a constant
+        for block in blocks:
+            x = torch.nn.functional.dropout(block(x), 0.1)
+        return x.square().mean() * scale
+
+    training.loss = torch.compile(loss, backend="aot_eager")
+
+
+def test_random_draws_and_constants_come_back_from_the_cache(job):
+    first, again = (job(train, on="cpu", prepare=with_dropout) for _ in range(2))
+    assert again.hits == again.compiles > 0
+    assert_same_training(again, first)
+
+
+def with_wider_blocks(training):
+    training.blocks[3].up = torch.nn.Linear(32, 256, device=training.device.name)
+    training.blocks[3].down = torch.nn.Linear(256, 32, device=training.device.name)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"held": 700 * KIB}, {"rows": (1300,) * 5}, {"prepare": with_wider_blocks}],
+    ids=["held", "rows", "graph"],
+)
+def test_a_plan_that_no_longer_fits_is_made_anew(job, change):
+    job(train)
+    changed = {"rows": (1024,) * 5, **change}
+    stale, fresh = job(train, **changed), job(train, "--another-job", **changed)
+    assert not stale.is_inherited and "planned a peak" in stale.messages[-1]
+    assert stale.peaks[-1] == pytest.approx(fresh.peaks[-1], rel=0.02)
+    assert_same_training(stale, fresh)
+
+
+def refused(device):
+    with pytest.raises(StepLimitError) as caught:
+        train(device, rows=(16 * 1024,))
+    return caught.value.lowest
+
+
+def test_a_stale_plan_does_not_get_in_the_way_of_a_refusal(job):
+    job(train)
+    assert job(refused) > LIMIT
+
+
+def reading(path, device, views="1", **options):
+    os.environ["VIEWS"] = views
+    sys.path.insert(0, str(path))
+    __import__("helper")
+    return train(device, **options)
+
+
+def test_what_counts_as_the_same_job(job, tmp_path):
+    """Each of these could change what eager code takes between two compiled calls."""
+    helper, settings = tmp_path / "helper.py", tmp_path / "settings.yaml"
+    helper.write_text("")
+    settings.write_text("views: 1")
+
+    def is_inherited(*arguments, **options):
+        script = functools.partial(reading, tmp_path)
+        run = job(script, "--config", str(settings), *arguments, **options)
+        return run.is_inherited
+
+    assert not is_inherited("--out", "runs/1")
+    assert is_inherited("--out", "runs/2", "--resume_from_checkpoint=last")
+    assert not is_inherited("--out", "runs/1", views="2")
+    helper.write_text("VIEWS = 2")
+    assert not is_inherited("--out", "runs/1")
+    settings.write_text("views: 2")
+    assert not is_inherited("--out", "runs/1")
+
+
+def dying(device):
+    train(device, rows=(1024,))
+
+
+def test_a_plan_that_has_not_held_for_two_steps_is_not_used_again(job):
+    job(train)
+    job(dying)
+    again = job(train)
+    assert not again.is_inherited and again.hits == again.compiles
+
+
+def test_damaged_files_are_misses(job, tmp_path):
+    first = job(train)
+    files = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert {"aotautograd", "step_memory"} <= {n for f in files for n in f.parts}
+    for file in files:  # an entry that still loads, and would compute something else
+        data = file.read_bytes()
+        file.write_bytes(data.replace(b"aten.add.", b"aten.sub.") + b"\0")
+    again = job(train)
+    assert not again.is_inherited and again.hits == 0
+    assert_same_training(again, first)
+
+
+def with_a_custom_op(factor, training):
+    @torch.library.custom_op("restarts::same", mutates_args=())
+    def same(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    same.register_fake(torch.empty_like)
+    same.register_autograd(lambda _, gradient: gradient * factor)
+    training.loss = whole(
+        functools.partial(torch.compile, backend="aot_eager"),
+        lambda x: same(training.blocks(x)),
+    )
+
+
+def test_an_edited_backward_of_a_custom_op_is_used(job):
+    run, rows = functools.partial(job, train), (1024,)
+    one, zero = (functools.partial(with_a_custom_op, factor) for factor in (1, 0))
+    assert torch.tensor(run(prepare=one, rows=rows).gradient).any()
+    assert not torch.tensor(run(prepare=zero, rows=rows).gradient).any()
+
+
+def surprised_with_no_recompiles(device):
+    set_limit(LIMIT)
+    training = Training(device, whole).steps(4)
+    torch.compiler.set_stance("fail_on_recompile")
+    training.held = torch.empty(200 * KIB, dtype=torch.uint8, device=device.name)
+    return len(training.steps(2).losses), compiles()
+
+
+def test_a_restart_that_may_not_compile_a_lean_plan_goes_on(job):
+    assert [job(surprised_with_no_recompiles) for _ in range(2)] == [(6, 2), (6, 1)]

@@ -1,0 +1,96 @@
+"""Hand a job's settled plan, and the sizes that were found to vary, to its next run."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch._functorch import config
+
+from ..step.controller import Controller
+from ..step.job import JobFile
+from ..step.plans import SettledPlan
+from ..step.settings import read_step_settings
+
+
+# A frame's file, line and name, with the name of one of its inputs.
+_Input = tuple[str, int, str, str]
+
+
+class _StoredRun(NamedTuple):
+    plan: SettledPlan
+    # For each input that varies, those of its dimensions. A number has none.
+    varying: dict[_Input, list[int]]
+
+
+def caches_are_on() -> bool:
+    """A report describes what the planner did, so it has to run."""
+    return (
+        config.enable_autograd_cache
+        and not torch.compiler.config.force_disable_caches
+        and config.activation_memory_report_dir is None
+    )
+
+
+def _input(code: Any, name: str) -> _Input:
+    return code.filename, code.firstlineno, code.name, name
+
+
+def _varying() -> dict[_Input, list[int]]:
+    from torch._dynamo.pgo import auto_dynamic, get_code_state
+
+    found = {}
+    for code, state in list(get_code_state().items()):
+        for name, entry in list(state.automatic_dynamic.items()):
+            sizes = entry.size if isinstance(entry.size, tuple) else ()
+            dims = [dim for dim, size in enumerate(sizes) if size is auto_dynamic]
+            if dims or entry.size is entry.scalar is auto_dynamic:
+                found[_input(code, name)] = dims
+    return found
+
+
+class Restart:
+    def __init__(self) -> None:
+        self._settings = read_step_settings()
+        self._file = JobFile(self._settings) if caches_are_on() else None
+        self.earlier: _StoredRun | None = self._file.read() if self._file else None
+        self._devices: set[torch.device] = set()
+
+    def hand_to(self, controller: Controller) -> None:
+        """A later controller of the same device is for another part of the script."""
+        device, earlier = controller.device, self.earlier
+        if controller.settings != self._settings or device in self._devices:
+            return
+        self._devices.add(device)
+        plan = earlier.plan if earlier and earlier.plan.device == device else None
+        # The plan leaves the cache until it has held, in case it ends this run.
+        if plan is not None and not (self._file and self._file.remove()):
+            plan = None
+        controller.follow(plan, self._keep)
+
+    def _keep(self, plan: SettledPlan) -> None:
+        if self._file is not None:
+            self._file.write(_StoredRun(plan, _varying()))
+
+
+@functools.cache
+def this_restart() -> Restart:
+    """It is for the first limit that the process sets."""
+    return Restart()
+
+
+def with_varying_sizes(code: Any, name: str, entry: Any) -> Any:
+    """Dynamo's note of an input, with what varied in the run before marked as dynamic.
+
+    The settled plan is for those graphs. Dynamo would first compile static ones. Its
+    own profile is not used: that also makes a size dynamic which the user has edited.
+    """
+    from torch._dynamo.pgo import auto_dynamic
+
+    earlier = this_restart().earlier
+    if earlier is None or (dims := earlier.varying.get(_input(code, name))) is None:
+        return entry
+    if not isinstance(entry.size, tuple):
+        return entry if dims else dataclasses.replace(entry, scalar=auto_dynamic)
+    sizes = (auto_dynamic if d in dims else size for d, size in enumerate(entry.size))
+    return dataclasses.replace(entry, size=tuple(sizes))
