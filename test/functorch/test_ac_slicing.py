@@ -11,6 +11,7 @@ from torch._functorch._activation_checkpointing.kernels.costs import op_flops
 from torch._functorch._activation_checkpointing.peak import space
 from torch._functorch._activation_checkpointing.planner import Planner
 from torch._functorch._activation_checkpointing.rewrites.slicing import variants
+from torch._inductor.async_compile import AsyncCompile
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -173,6 +174,31 @@ class TestSlicing(TestCase):
     def test_inductor(self, name):
         with at_most(8):
             self.check(NETS[name], inputs(), "inductor")
+
+    def test_inductor_compiles_a_sliced_body_once(self):
+        kernels, compile = [], AsyncCompile.cpp_pybinding
+        for slices in (4, 16):
+            with (
+                at_most(slices),
+                torch._inductor.config.patch(fx_graph_cache=False),
+                mock.patch.object(
+                    AsyncCompile, "cpp_pybinding", autospec=True, side_effect=compile
+                ) as spy,
+            ):
+                self.check(NETS["cross_entropy"], inputs(1, 256), "inductor", gain=2)
+            kernels.append(spy.call_count)
+        self.assertTrue(0 < kernels[1] <= kernels[0], kernels)
+
+    def test_a_sliced_body_does_not_overwrite_its_inputs(self):
+        """Inductor may overwrite a backward's own inputs, known by their places."""
+
+        def net(x, y, w, v):
+            scale, gate = x.mean(-1, keepdim=True).exp(), (x @ v[:WIDTH]).tanh()
+            hidden = ((gate @ w.t()).sin() * scale) @ w * gate
+            return hidden.cumsum(1).square().mean()
+
+        with at_most(4):
+            self.check(net, inputs(1, 256), "inductor", gain=1)
 
     @parametrize("name", list(NETS))
     def test_inductors_decompositions(self, name):

@@ -66,7 +66,7 @@ def job(tmp_path):
 
 def train(device, rows=(1024,) * 4, limit=LIMIT, held=0, prepare=None, **options):
     messages = fill_the_device(device, limit)
-    config.activation_memory_slicing = options.get("layout") is whole  # it takes time
+    config.activation_memory_slicing = "backend" not in options  # Inductor is slow
     training = Training(device, **options)
     training.held = torch.empty(held, dtype=torch.uint8, device=device.name)
     if prepare is not None:

@@ -18,6 +18,8 @@ from .partitioner import is_tangent, must_be_in_backward
 
 # A key of ``meta``, on a node that the planner may not save.
 NEVER_SAVED = "never_saved"
+# A key of ``meta``, with a value that the ops of one slice of one loop share.
+SLICE = "slice"
 
 
 class HandOver(NamedTuple):

@@ -12,6 +12,7 @@ from torch._inductor.virtualized import V
 
 from ..constraints.random_ops import is_random
 from .benchmarks import has_limit, without_autotuning
+from .outline import outline_slices
 
 
 # Keys of a module's ``meta``: whether matmuls, and random ops, keep their order.
@@ -107,8 +108,9 @@ def planned_order(module: torch.fx.GraphModule) -> Iterator[None]:
         if module.meta.get(_HAS_LIMIT) or has_limit():
             stack.enter_context(without_autotuning())
         if keeps_order:
-            _keep_matmuls_in_place(module.graph)
-            module.recompile()
+            for part in (*outline_slices(module), module):
+                _keep_matmuls_in_place(part.graph)
+                part.recompile()
         if keeps_draws:
             # Inductor's reordering depends on what is saved. If it swapped two random
             # ops, they would draw other numbers than under the default plan.

@@ -1,7 +1,6 @@
 """Repeat a loop's ops once for each slice, and join or add up what leaves it."""
 
 import inspect
-import itertools
 import math
 import operator
 from typing import Any
@@ -14,7 +13,7 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...graphs.nodes import base_of, is_tensor, producer
-from ...graphs.planning_graph import NEVER_SAVED
+from ...graphs.planning_graph import NEVER_SAVED, SLICE
 from ...graphs.sizes import Sizes
 from .axes import (
     argument,
@@ -241,13 +240,15 @@ def _scaled(build: Builder, like: Node, gradient: Node, factor: Node) -> Node:
     return build.call(like, aten.mul.Tensor, gradient, factor)
 
 
-def _run_slices(
-    build: Builder, loop: Loop, slices: list[_Slice], leaving: list[Node]
-) -> dict[Node, Node]:
-    """Fill in each slice's values, and return the sums over all of them."""
-    outside = _with_unit_factor(build, loop)
-    totals: dict[Node, Node] = {}
-    for one, (op, rule) in itertools.product(slices, loop.rules.items()):
+def _run_slice(
+    build: Builder,
+    loop: Loop,
+    one: _Slice,
+    outside: dict[Node, Node],
+    totals: dict[Node, Node],
+    leaving: list[Node],
+) -> None:
+    for op, rule in loop.rules.items():
         args, kwargs = one.arguments(op, rule, outside)
         if rule.results[0].dim == SUM:
             totals[op] = _add_up(build, op, totals.get(op), args)
@@ -258,6 +259,19 @@ def _run_slices(
             if node is not op:
                 part = build.call(node, operator.getitem, made, index)
             one.values[node] = build.stored(node, part) if node in leaving else part
+
+
+def _run_slices(
+    build: Builder, loop: Loop, slices: list[_Slice], leaving: list[Node]
+) -> dict[Node, Node]:
+    """Fill in each slice's values, and return the sums over all of them."""
+    outside = _with_unit_factor(build, loop)
+    totals: dict[Node, Node] = {}
+    for number, one in enumerate(slices):
+        first = len(build.created)
+        _run_slice(build, loop, one, outside, totals, leaving)
+        for node in build.created[first:]:
+            node.meta[SLICE] = next(iter(loop.rules)).name, loop.in_forward, number
     for node in build.created:
         node.meta[NEVER_SAVED] = True
     for op, total in totals.items():
