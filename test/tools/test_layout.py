@@ -28,7 +28,7 @@ ALLOWED = {
     "rewrites": "graphs",
     "peak": "warn peak_limit settings graphs constraints memory_model search kernels"
     " inductor rewrites",
-    "step": "warn peak_limit graphs memory_model kernels peak",
+    "step": "warn peak_limit graphs memory_model search kernels peak",
     "report": "warn peak_limit graphs memory_model peak step",
     "hooks": "warn peak_limit settings graphs step report",
     "planner": "settings graphs constraints inductor peak step report",

@@ -36,6 +36,7 @@ from .autograd_cache import (
 )
 from .calls import BoxedFunction, is_being_traced, SavingMode
 from .dynamo import allows_recompile, guard_on, in_compiled_autograd, may_recompile
+from .garbage import compile_garbage
 from .lines import trace_lines
 from .peak import checking_calls, warn_of_cuda_graphs
 from .restart import this_restart
@@ -64,6 +65,7 @@ _clock = CompileClock(_purpose)
 def _before_guards() -> None:
     if _controller is None or is_being_traced():
         return
+    compile_garbage.collect()
     if (
         config.step_memory_limit in (None, _controller.settings["step_memory_limit"])
         or in_backward()
@@ -92,6 +94,7 @@ def _backward_failed(error: BaseException) -> None:
 
 
 def _before_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    compile_garbage.collect()
     if _controller is not None:
         _controller.before_optimizer(optimizer)
 
@@ -209,6 +212,7 @@ def _controller_for(device: torch.device) -> Controller | None:
     if _controller.has_limit:
         this_restart().hand_to(_controller)
     _watch_the_process()
+    compile_garbage.watch()
     return _controller
 
 

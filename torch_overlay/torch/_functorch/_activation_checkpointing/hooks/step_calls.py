@@ -23,6 +23,7 @@ from .calls import (
     SavingMode,
 )
 from .dynamo import in_compiled_autograd
+from .garbage import compile_garbage
 
 
 def _size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeValues]:
@@ -74,6 +75,7 @@ def watching_training(
     def run(args: list[Any]) -> Sequence[Any]:
         if is_being_traced():
             return compiled(args)
+        compile_garbage.collect()
         given, saving = read_sizes(args), SavingMode.current()
         sizes = {symbol: given.get(symbol, n) for symbol, n in compile.sizes.items()}
         is_checkpointed = saving is SavingMode.CHECKPOINT
@@ -93,6 +95,7 @@ def watching_training(
 
         def on_event(event: BackwardEvent, tensors: Sequence[Any]) -> None:
             if event == "backward":
+                compile_garbage.collect()  # of frames that had no graph
                 controller.lean.uses_compiled_autograd |= in_compiled_autograd()
                 call.is_retained = (
                     torch._C._autograd._get_current_graph_task_keep_graph()
@@ -128,6 +131,7 @@ def watching_inference(
         # What is compiled inside a backward is measured as eager code is.
         if controller is None or is_being_traced() or in_backward():
             return compiled(args)
+        compile_garbage.collect()
         estimate = peak * math.prod(read_sizes(args).values()) // elements
         controller.before_inference(name, estimate, args)
         try:

@@ -19,6 +19,7 @@ from ..memory_model.simulator import Estimate
 from ..rewrites import enabled_rewrites
 from ..rewrites.base import Variant
 from ..search.frontier import PeakSearch
+from ..search.known import KnownPlans
 from ..warn import warn_once
 from .decision import Decision
 from .graph_model import GraphModel
@@ -45,6 +46,8 @@ _SOME_CALLS = 0.1
 _BLOCK_PEAK = 2.5
 # A quick search accepts a peak this far from the lower bound towards the default plan.
 _QUICK_LEEWAY = 0.05
+# A plan that takes at most this many times its graph's own time redoes next to nothing.
+_LITTLE_REDONE = 1.01
 
 
 class PlanSpace:
@@ -56,9 +59,10 @@ class PlanSpace:
         sizes: Sizes,
         room: float = math.inf,
         caller_keeps_results: bool = True,
+        known: KnownPlans | None = None,
     ) -> None:
         """``room`` is the most bytes that measuring a kernel may take."""
-        self.joint, self.sizes = joint, sizes
+        self.joint, self.sizes, self._known = joint, sizes, known
         self._enabled_rewrites = enabled_rewrites()
         # The shape guards that each variant needs. Only ``decide`` adds any.
         self._guards: dict[int, list[Callable[[], object]]] = {0: []}
@@ -90,6 +94,7 @@ class PlanSpace:
                 lambda: model.buffers(model.joint.named(self._leanest_min_cut)),
                 other_calls,
                 _INDUCTOR_EFFORT if self.joint.inductor else 1,
+                self._known,
             )
         return self._searches[variant, other_calls]
 
@@ -195,6 +200,8 @@ class PlanSpace:
                 if plan.time >= best_time():
                     break  # a later variant would be slower still
                 best = self._labelled(variant, plan)
+                if variant and plan.time <= _LITTLE_REDONE * self.models[variant].time:
+                    break  # finer slices could only make room to redo less
         return best
 
     def best_under(self, limit: int) -> Plan | None:

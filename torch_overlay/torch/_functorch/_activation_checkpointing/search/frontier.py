@@ -27,6 +27,7 @@ from ..memory_model.plan import Plan
 from ..memory_model.simulator import Estimate, Simulator
 from .cuts import CutPoints
 from .fill import accept_candidates, CandidateFinder
+from .known import KnownPlans
 
 
 # ``CutPoints`` estimates peaks only roughly, so make cuts for these multiples of its
@@ -65,8 +66,13 @@ class PeakSearch:
         aggressive_plan: Callable[[], Buffers],
         other_calls: float = 0,
         effort: int = 1,
+        known: KnownPlans | None = None,
     ) -> None:
-        """``effort`` multiplies the local search's allowance of work."""
+        """``effort`` multiplies the local search's allowance of work.
+
+        A frontier that is ``known`` for a like graph is scored anew, and not searched.
+        """
+        self._known = known
         self.graph, self._effort = graph, effort
         self._aggressive_plan = aggressive_plan
         self._time = sum(op.cost for op in graph.ops)  # with nothing redone
@@ -256,13 +262,23 @@ class PeakSearch:
             return self._as_plan(self._whole_range.below)
         return self.frontier()[0]
 
+    def _search(self) -> None:
+        known, other_calls = self._known, self.estimate.other_calls
+        if plans := known and known.for_graph(self.graph, other_calls):
+            for saved in plans:
+                self._consider(self.estimate(saved))
+            return
+        self._sweep()
+        self._local_search()
+        self._evict_from_matmuls()
+        if known is not None:
+            known.add(self.graph, other_calls, (p.saved for p in self._frontier))
+
     def frontier(self) -> list[Plan]:
         """From the lowest peak that was found up to the default plan."""
         if not self._searched and self._has_forward:
             self._searched = True
-            self._sweep()
-            self._local_search()
-            self._evict_from_matmuls()
+            self._search()
         return [*self._frontier, self.default]
 
     def best_under(self, limit: int) -> Plan | None:

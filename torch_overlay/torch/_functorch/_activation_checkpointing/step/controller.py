@@ -1,6 +1,5 @@
 """Follow a step call by call, and act on whether it goes as planned."""
 
-import gc
 import logging
 import math
 from collections.abc import Callable, Iterable
@@ -311,9 +310,7 @@ class Controller:
             self.observer.mark("dropped", call)
 
     def _before_backward(self, call: Call, tangents: Iterable[object]) -> None:
-        graph, events = call.compile.graph, self._boundary.events
-        if events["compiled"] and not events["backward"]:
-            gc.collect()  # a compile leaves cycles that hold the traced frame's tensors
+        graph = call.compile.graph
         if call.is_retained:
             self.retains_graphs = graph.holds_twice = True
             # Later calls still wait while an earlier one's backward runs, so the number

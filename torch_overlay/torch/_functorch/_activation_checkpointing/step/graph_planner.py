@@ -31,6 +31,8 @@ from .sharing import Share
 
 # With room for batches this many times as large, the default plan needs no checking.
 _AMPLE_GROWTH = 1.5
+# Slicing a graph that peaks under this share of the limit makes no room worth having.
+_SMALL = 0.05
 
 
 def _identity(graph: torch.fx.Graph) -> str:
@@ -47,7 +49,7 @@ def _identity(graph: torch.fx.Graph) -> str:
 class StepPlanner(PeakPlanner):
     def __init__(self, joint: PlanningGraph, request: StepRequest) -> None:
         super().__init__(joint)
-        self._request = request
+        self._request, self._target = request, 0
         tags = (node.meta.get("recompute") for node in joint.graph.nodes)
         self._has_checkpoint = CheckpointPolicy.PREFER_RECOMPUTE in tags
         if request.has_limit:
@@ -81,10 +83,10 @@ class StepPlanner(PeakPlanner):
 
     def _candidates(self, lean: Plan | None = None) -> list[Plan]:
         """With a ``lean`` plan that is known to fit, later variants are not built."""
-        variants = []
+        variants, is_large = [], self.space.default.peak > _SMALL * self._target
         for variant in self.space.variants():
             variants.append(variant)
-            if lean is not None and variant >= max(lean.variant, 1):
+            if lean is not None and variant >= max(lean.variant, is_large):
                 break
         plans = self.space.frontier(0, variants)
         if not self.space.returns_a_loss():
@@ -122,7 +124,9 @@ class StepPlanner(PeakPlanner):
 
     def _plan_at(self, controller: Controller, sizes: Sizes) -> PlanSpace:
         room = max(controller.plans.limit.target - controller.observer.level, 0)
-        self.space = PlanSpace(self.joint, sizes, room * CAUTION, False)
+        known, limit = controller.plans.known, controller.plans.limit
+        self._target = 0 if limit.wants_lowest else limit.target
+        self.space = PlanSpace(self.joint, sizes, room * CAUTION, False, known)
         return self.space
 
     def _with_room_to_grow(

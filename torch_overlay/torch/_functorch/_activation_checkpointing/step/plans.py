@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..search.known import KnownPlans
 from . import messages, refusal
 from .allocator import free_host_memory
 from .choosing import plan_step
@@ -66,7 +67,7 @@ class Plans:
         self.limit = reader.read(observer.level)
         # By a hash of what they compute.
         self.graphs: dict[str, StepGraph] = {}
-        self.history = History()
+        self.history, self.known = History(), KnownPlans()
         self.current: StepPlan | None = None
         self.forecast: Forecast | None = None
         self.eager: EagerNeeds | None = None

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import disable_fake_tensor_cache
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import py_sym_types
 from torch.fx.node import map_arg
@@ -99,7 +100,8 @@ class Builder:
         """A call's fake value. It is cached, since symbolic shapes make ops slow."""
         key = self.describe((args, list(kwargs.items())))
         if (target, key) not in self._values:
-            with self._mode, torch.no_grad():
+            # The mode's own cache would take almost as long again to fill.
+            with self._mode, disable_fake_tensor_cache(self._mode), torch.no_grad():
                 value = target(*map_arg(args, _value), **map_arg(kwargs, _value))
             self._values[target, key] = value
         return self._values[target, key]

@@ -1,0 +1,47 @@
+"""Free what a compile leaves behind, without going through all of Python's objects.
+
+A compile leaves cycles that hold the traced frame's tensors. Dynamo collects the young
+generations as it ends, but those cycles are still in use then, and so grow old. Only a
+full collection would free them, and that takes about half a second. So nothing may grow
+old during a compile, and the collection waits until the compiled code is called.
+"""
+
+import gc
+
+import torch
+
+
+_NEVER = 2**30
+
+
+class CompileGarbage:
+    def __init__(self) -> None:
+        # The collector's own thresholds, while a collection is due.
+        self._thresholds: tuple[int, ...] | None = None
+        self._generation = 1
+
+    def watch(self) -> None:
+        """Call it again after ``torch._dynamo.reset()``, which removes callbacks."""
+        handler = torch._dynamo.callback_handler
+        if self._hold not in handler.start_callbacks:
+            handler.register_start_callback(self._hold)
+            if torch._guards.CompileContext.current_compile_id():  # it has begun
+                self._hold()
+                self._generation = 2
+
+    def _hold(self, *_: object) -> None:
+        torch._dynamo.config.run_gc_after_compile = False
+        if self._thresholds is None:
+            young, _, old = self._thresholds = gc.get_threshold()
+            gc.set_threshold(young, _NEVER, old)
+            # Python's incremental collector has no third threshold, and no generations.
+            self._generation = 1 if old else 2
+
+    def collect(self) -> None:
+        if (thresholds := self._thresholds) is not None:
+            self._thresholds = None
+            gc.collect(self._generation)
+            gc.set_threshold(*thresholds)
+
+
+compile_garbage = CompileGarbage()
