@@ -127,6 +127,29 @@ def state_space() -> Net:
     return Net(torch.randn(16, 128, 32), _times(5, block))
 
 
+def gated_scan() -> Net:
+    """A linear recurrence in closed form, as in a minimal GRU."""
+
+    def run(x: Tensor, norm: nn.Module, inner: nn.Module, out: nn.Module) -> Tensor:
+        gate, value = inner(norm(x)).chunk(2, -1)
+        keep = 1 - 0.02 * gate.sigmoid()
+        decay = keep.cumprod(1)
+        return x + out(decay * ((1 - keep) * value / decay).cumsum(1))
+
+    def block() -> nn.Module:
+        return Block(run, nn.LayerNorm(32), nn.Linear(32, 128), nn.Linear(64, 32))
+
+    return Net(torch.randn(16, 128, 32), _times(5, block))
+
+
+def gated_products() -> Net:
+    def run(x: Tensor, gate: nn.Module, value: nn.Module) -> Tensor:
+        return x + (gate(x) + 5).sigmoid().cumprod(1) * value(x).tanh().cumsum(1) / 16
+
+    blocks = _times(5, lambda: Block(run, nn.Linear(32, 32), nn.Linear(32, 32)))
+    return Net(torch.randn(16, 256, 32), blocks)
+
+
 def fourier_mixer() -> Net:
     def run(x: Tensor, mlp: nn.Module) -> Tensor:
         spectrum = torch.fft.rfft(x, dim=1, norm="ortho")
@@ -293,6 +316,7 @@ TUNED_ON = (
     *(depthwise_convolutions, convolutions_3d, upsampling, channels_last),
     *(tied_weights, attention_written_out, bfloat16, autocast),
     *(experts_with_capacity, contrastive_loss, focal_and_dice_loss, dense_connections),
+    *(gated_scan, gated_products),
 )
 HELD_OUT = (
     *(lstm, graph_attention, fourier_mixer, dilated_1d),

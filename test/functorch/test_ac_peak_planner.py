@@ -113,6 +113,35 @@ class TestPeakPlanner(TestCase):
             ours = planned(residual, activation_memory_peak_limit=limit)[0]
             self.assertLess(len(ours.backward_ops("mm")), len(stock.backward_ops("mm")))
 
+    def check_floor(self, block, inputs, backend):
+        def net(x, *weights, wrap=lambda fn, *args: fn(*args)):
+            for weight in weights:
+                x = wrap(block, x, weight)
+            return x.square().mean()
+
+        def by_hand(*args):
+            return net(*args, wrap=lambda *a: checkpoint(*a, use_reentrant=False))
+
+        lowest = refusal(lambda: train_step(net, inputs, backend)).lowest
+        self.assertLess(
+            lowest, 1.05 * measured_peak(train_step(by_hand, inputs, None).run)
+        )
+
+    def test_a_constant_is_not_held_through_the_backward(self):
+        def block(x, weight):  # the gradient of cumprod starts from zeros
+            h = x @ weight
+            return x + (h + 5).sigmoid().cumprod(0) * h.tanh().cumsum(0) / 16
+
+        self.check_floor(block, mlp_inputs(layers=5, batch=2048), "aot_eager")
+
+    def test_inductor_holds_one_gradient_of_a_residual_stream(self):
+        weights = [torch.randn(16, 8, 3, requires_grad=True) for _ in range(7)]
+        self.check_floor(
+            lambda x, weight: x + F.glu(F.conv1d(x, weight, padding=1), 1),
+            [torch.randn(4, 8, 2048), *weights],
+            "inductor",
+        )
+
     def test_a_lower_limit_never_gives_a_higher_peak(self):
         _, search, lowest = planned(residual)
         span = search.default.peak - lowest.peak

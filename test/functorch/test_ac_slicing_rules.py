@@ -42,6 +42,8 @@ CASES = {
         [0, 2],
     ),
     "cumsum": (aten.cumsum, [X, 1], [0, 2]),
+    "cumprod": (aten.cumprod, [X, -2], [0, 2]),
+    "logcumsumexp": (aten.logcumsumexp, [X, 0], [1, 2]),
     "gather": (aten.gather, [X, 2, INDEX[..., :2]], [0, 1]),
     "gather_of_fewer_rows": (aten.gather, [X, 2, INDEX[:2]], [1]),
     "scatter_add": (aten.scatter_add, [X, 2, INDEX, Y], [0, 1]),
@@ -76,7 +78,8 @@ CASES = {
     ),
     "pad": (aten.constant_pad_nd, [X, [9, 1, 0, 0], 2.0], [0, 1]),
     "dropout": (aten.native_dropout, [X, 0.5, True], []),
-    "flip": (aten.flip, [X, [0]], []),
+    "flip": (aten.flip, [X, [0, -1]], [1]),
+    "roll": (aten.roll, [X, [1]], []),
 }
 
 

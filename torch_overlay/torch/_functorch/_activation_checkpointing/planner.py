@@ -33,6 +33,7 @@ class Planner:
     def choose(self) -> list[Node]:
         """The nodes to save. The joint module may get a rewritten graph."""
         with sizing_opaque_objects():
+            self._chooser.prepare()
             prepare_graph(self.joint)
             decision = self.decision = self._chooser.choose()
             self._report.survey(self._chooser)

@@ -29,6 +29,16 @@ _SHARED_READS, _MOST_READS = 4, 8
 _COSTLY_ON_CPU = (aten.exp, aten.log, aten.sigmoid, aten.tanh)
 
 
+def is_running_sum(node: Node) -> bool:
+    """Whether it adds two tensors of its own size, and is added to in its turn."""
+    if node.target is not aten.add.Tensor or len(node.users) < 2:
+        return False
+    terms = [arg for arg in node.all_input_nodes if is_tensor(arg)]
+    shapes = {str(term.meta["val"].shape) for term in (node, *terms)}
+    is_continued = any(user.target is aten.add.Tensor for user in node.users)
+    return len(terms) == 2 and len(shapes) == 1 and is_continued
+
+
 class _Rules:
     """The main rules by which Inductor decides what to store.
 
@@ -68,7 +78,8 @@ class _Rules:
                 and node.meta["val"].device.type == "cpu"
             )
             its_users = users.get(buffer, [])
-            if len(its_users) > 1 and (is_costly or len(reads) > _SHARED_READS):
+            is_stored = is_costly or len(reads) > _SHARED_READS or is_running_sum(node)
+            if len(its_users) > 1 and is_stored:
                 continue
             if len(reads) <= _MOST_READS and self.loops.issuperset(its_users):
                 inlined.add(index)

@@ -12,6 +12,7 @@ from torch._inductor.virtualized import V
 
 from ..constraints.random_ops import is_random
 from .benchmarks import has_limit, without_autotuning
+from .fusion import is_running_sum
 from .outline import outline_slices
 
 
@@ -87,6 +88,15 @@ def _keep_matmuls_in_place(graph: torch.fx.Graph) -> None:
             user.replace_input_with(matmul, stored)
 
 
+def _store_running_sums(graph: torch.fx.Graph) -> None:
+    """Stop Inductor from inlining a sum into several users, where that keeps its terms.
+
+    It would hold up to four terms of a residual stream's gradient, and not their sum.
+    """
+    for node in filter(is_running_sum, graph.nodes):
+        node.meta["inductor_realize_to_strides"] = True
+
+
 def mark_passes(
     forward: torch.fx.GraphModule, backward: torch.fx.GraphModule, is_planned: bool
 ) -> None:
@@ -110,6 +120,7 @@ def planned_order(module: torch.fx.GraphModule) -> Iterator[None]:
         if keeps_order:
             for part in (*outline_slices(module), module):
                 _keep_matmuls_in_place(part.graph)
+                _store_running_sums(part.graph)
                 part.recompile()
         if keeps_draws:
             # Inductor's reordering depends on what is saved. If it swapped two random

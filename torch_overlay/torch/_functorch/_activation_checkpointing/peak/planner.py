@@ -17,6 +17,7 @@ from ..graphs.size_ranges import SizeRange
 from ..graphs.sizes import GUESSED_SIZE
 from ..memory_model.plan import Plan
 from ..peak_limit import format_peak_limit, PeakLimitError
+from ..rewrites.constants import remake_constants
 from ..warn import warn_once
 from .decision import decide_by_budget, Decision
 from .ranks import first_error_of_any_rank
@@ -34,6 +35,11 @@ class PeakPlanner:
     def __init__(self, joint: PlanningGraph) -> None:
         self.joint = joint
         self.plans_for_peak = joint.settings.plans_for_peak
+
+    def prepare(self) -> None:
+        """Edit the graph where that lowers every plan, and costs next to nothing."""
+        if self.plans_for_peak:
+            remake_constants(self.joint)
 
     @functools.cached_property
     def range(self) -> SizeRange:

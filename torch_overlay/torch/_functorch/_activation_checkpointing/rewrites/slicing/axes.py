@@ -64,7 +64,7 @@ SUMS = frozenset([aten.sum, aten.mean])
 _REDUCTIONS = SUMS | _ops("amax amin any argmax argmin logsumexp max min var var_mean")
 # These work along their ``dim``, on tensors that agree in every other dimension.
 _ALONG_DIM = _ops("""_log_softmax _log_softmax_backward_data _safe_softmax _softmax
-    _softmax_backward_data cat cumsum gather glu glu_backward
+    _softmax_backward_data cat cumprod cumsum gather glu glu_backward logcumsumexp
     scatter scatter_add slice slice_backward slice_scatter split split_with_sizes
     topk""")
 _EQUALITIES, _ORDERINGS = _ops("eq ne sgn sign"), _ops("ge gt le lt")
@@ -182,6 +182,9 @@ def _dims(
         yield from _reduced_dims(node, shapes)
     elif op in CLASS_LOSSES | CLASS_LOSS_GRADIENTS:
         yield from _loss_dims(node, shapes)
+    elif op is aten.flip or op is prims.rev:
+        flipped = {d % max(rank, 1) for d in argument(node, "dims")}
+        yield from (([d], d) for d in range(rank) if d not in flipped)
     elif op is aten.constant_pad_nd:
         yield from (([d], d) for d in range(rank) if _padding(node, d) == [0, 0])
     elif op is aten.select_scatter:
