@@ -135,10 +135,10 @@ class TestPeakPlanner(TestCase):
         self.check_floor(block, mlp_inputs(layers=5, batch=2048), "aot_eager")
 
     def test_inductor_holds_one_gradient_of_a_residual_stream(self):
-        weights = [torch.randn(16, 8, 3, requires_grad=True) for _ in range(7)]
+        weights = [torch.randn(64, 32, 3, requires_grad=True) for _ in range(7)]
         self.check_floor(
-            lambda x, weight: x + F.glu(F.conv1d(x, weight, padding=1), 1),
-            [torch.randn(4, 8, 2048), *weights],
+            lambda x, weight: x + F.glu(F.conv1d(x, weight, padding=2, dilation=2), 1),
+            [torch.randn(4, 32, 2048), *weights],
             "inductor",
         )
 

@@ -12,11 +12,13 @@ from loops import (
     complaints,
     fill_the_device,
     KIB,
+    needs_offloading,
     one_by_one,
     set_limit,
     Training,
     whole,
     with_checkpoints,
+    with_eager_blocks,
 )
 from torch._dynamo.utils import counters
 from torch._functorch import config
@@ -133,8 +135,13 @@ def with_wider_blocks(training):
 
 @pytest.mark.parametrize(
     "change",
-    [{"held": 700 * KIB}, {"rows": (1300,) * 5}, {"prepare": with_wider_blocks}],
-    ids=["held", "rows", "graph"],
+    [
+        {"held": 700 * KIB},
+        {"rows": (1300,) * 5},
+        {"prepare": with_wider_blocks},
+        pytest.param({"layout": with_eager_blocks}, marks=needs_offloading),
+    ],
+    ids=["held", "rows", "graph", "eager_code"],
 )
 def test_a_plan_that_no_longer_fits_is_made_anew(job, change):
     job(train)

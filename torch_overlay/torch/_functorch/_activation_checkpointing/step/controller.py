@@ -92,7 +92,9 @@ class Controller:
         self.state = state
 
     def _surprise(self) -> None:
-        if self.has_limit:
+        if self.plans.inherited is not None:
+            self._disinherit()  # a first step takes more care than a surprised one
+        elif self.has_limit:
             self._move(Cause.SURPRISE)
 
     def check_peak(self, what: str = "A step", advice: str = "") -> None:
@@ -241,7 +243,10 @@ class Controller:
             self.room.keep_allowance(args)
             is_planned = self._is_expected(graph.name, is_read) and self._admits(call)
             if not is_planned:
+                is_inherited = self.plans.inherited is not None
                 self._surprise()
+                if is_inherited:
+                    self.room.keep_allowance(args)
             self.room.before_forward(call, args, is_planned)
             if self.state is State.LEAN and self.has_limit:
                 self._warn_if_no_step_ends()

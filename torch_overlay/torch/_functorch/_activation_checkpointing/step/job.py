@@ -94,12 +94,12 @@ class JobFile:
     def read(self) -> Any:
         try:
             data = self._path.read_bytes() if self._path else b""
-        except OSError:
+            digest, content = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+            if digest != self._digest(content):
+                return None
+            modules, value = pickle.loads(content)
+        except Exception:  # it may name a kind of device that this process lacks
             return None
-        digest, content = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
-        if digest != self._digest(content):
-            return None
-        modules, value = pickle.loads(content)
         changed = [p for p, now in self._modules.items() if modules.get(p, now) != now]
         if changed:
             log.info("The cached plan is not used, since %s has changed", changed[0])
@@ -109,8 +109,8 @@ class JobFile:
         from torch._inductor.codecache import write_atomic
 
         if self._path is not None:
-            content = pickle.dumps((self._modules, value))
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):
+                content = pickle.dumps((self._modules, value))
                 data = self._digest(content) + content
                 write_atomic(str(self._path), data, make_dirs=True)
 

@@ -112,13 +112,14 @@ class Plans:
         self._adopt(earlier.plan)
 
     def disinherit(self) -> None:
-        """Go on as a run that has no plan yet."""
+        """Go on as a run that has no plan yet, even in the middle of a step."""
         self.inherited = self.current = self.forecast = self.eager = None
         self.history, self.resident, self._awaited = History(), 0, {}
         self.confirmed_by, self._line = None, ""
         for graph in self.graphs.values():
             graph.give_up_share()
             graph.planned_lean = None
+            graph.runs_share &= bool(graph.checkpointed)
 
     def has_the_same_room(self) -> bool:
         """As the inherited plan had when it was made. It reads the limit again."""
@@ -136,11 +137,13 @@ class Plans:
         """``new``, or the inherited plan's graph of that identity."""
         if not self.graphs:
             self._first_target = self._read_limit().target
-            earlier = self.inherited
-            if earlier and not _is_alike(self._first_target, earlier.first_target):
-                self.disinherit()
         known = self._awaited.get(identity)
-        if known is not None and known.environment == new.environment:
+        is_known = known is not None and known.environment == new.environment
+        if (earlier := self.inherited) is not None and not (
+            is_known and _is_alike(self._first_target, earlier.first_target)
+        ):
+            self.disinherit()
+        if is_known and self._awaited:
             new = self._awaited.pop(identity)
         else:  # under DDP, one compile makes several graphs
             taken = {g.name for g in (*self.graphs.values(), *self._awaited.values())}

@@ -230,7 +230,8 @@ class Room:
     def after_backward(self, gradients: Iterable[object], is_planned: bool) -> None:
         self._observer.offloader.reserve_for(None)
         self._observer.offloader.bring_back()
-        if self._plans.current is not None and not self._is_covered(is_planned):
+        has_shares = any(call.compile.has_share for call in list(self._boundary.calls))
+        if (self._plans.current or has_shares) and not self._is_covered(is_planned):
             task = torch._C._current_graph_task_id()
             storages = storages_of(gradients, self._observer.device.type).values()
             refs = [*self._unsummed.get(task, ()), *map(weakref.ref, storages)]
