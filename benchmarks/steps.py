@@ -164,7 +164,7 @@ def main() -> int:
     header = ["Script", "Backend", "× checkpointing", "Limit, MiB", "No limit, MiB"]
     header += ["First steps / limit", "Settled / limit", "Redone", "By one budget"]
     header += [
-        "Compiles / with no limit",
+        "Traces / with no limit",
         "New graphs on a restart",
         "Losses differ by",
     ]

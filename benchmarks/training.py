@@ -229,7 +229,7 @@ def main() -> None:
     digests: list[str] = []
 
     def note(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        compiles = counters["aot_autograd"]["total"]
+        compiles = counters["aot_autograd"]["total"]  # those that trace
         counts = sim.take_counts() if device is sim else (meter.take_peak(), 0)
         peak, to_host = counts[:2]
         steps.append((peak, compiles, time.process_time()))

@@ -12,6 +12,7 @@ from torch._functorch._activation_checkpointing.search.fill import (
     CandidateFinder,
 )
 from torch._functorch._activation_checkpointing.search.frontier import PeakSearch
+from torch._functorch._activation_checkpointing.search.known import KnownPlans
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -42,6 +43,21 @@ class TestPlanSearch(TestCase):
         self.assertLess(peaks[0], peaks[-1] / 4)
         self.assertIsNone(search.best_under(peaks[0] - 1))
         self.assertIs(search.best_under(peaks[-1]), search.default)
+
+    def test_a_like_graph_is_not_searched_again(self):
+        known, min_cut = KnownPlans(), mock.Mock(return_value=frozenset())
+
+        def times(sizes, other_calls=0):
+            graph = chain(sizes)[0]
+            search = PeakSearch(graph, graph.savable, min_cut, other_calls, known=known)
+            return [plan.time for plan in search.frontier()]
+
+        self.assertEqual(times([100, 10] * 6), times([150, 15] * 6))
+        self.assertEqual(min_cut.call_count, 1)
+        for unlike in ([10, 100] * 6,), ([100, 10] * 7,), ([100, 10] * 6, 3):
+            min_cut.reset_mock()
+            times(*unlike)
+            min_cut.assert_called_once()
 
     def test_bisection_alone_serves_a_large_graph(self):
         rng = random.Random(0)

@@ -168,7 +168,7 @@ class Training:
 
 
 def compiles():
-    return counters["aot_autograd"]["total"]
+    return counters["aot_autograd"]["total"] + counters["aot_autograd"]["cut_again"]
 
 
 def set_limit(limit, **settings):

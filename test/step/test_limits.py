@@ -205,7 +205,7 @@ def test_a_long_compile_says_what_it_is_for(device):
     lines, handler = queue.Queue(), logging.Handler()
     handler.emit = lambda record: lines.put(record.getMessage())
     waiting.log.addHandler(handler)
-    clock, seen = step_hooks._clock, []
+    clock, seen = step_hooks.clock, []
 
     def slow(module, _):
         """As if the time for the next line had just run out."""

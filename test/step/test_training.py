@@ -9,6 +9,7 @@ import pytest
 import torch
 from loops import (
     assert_fills,
+    compiled,
     compiles,
     complaints,
     fill_the_device,
@@ -22,6 +23,7 @@ from loops import (
     with_eager_blocks,
     with_regions,
 )
+from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.peak_planner import PeakLimitError
 from torch._functorch._activation_checkpointing.step.graph_planner import StepPlanner
@@ -262,17 +264,32 @@ def test_a_step_that_fits_is_not_refused_on_an_estimate(device):
         assert Training(device).steps(4).peak() <= limit
 
 
-def test_the_garbage_of_a_compile_is_not_held_through_the_backward(device):
+def test_the_garbage_of_a_compile_does_not_hold_the_frames_tensors(device):
     set_limit(6 * MIB)
-    gc.disable()
-    training = Training(device)
-    loss = training.loss(training.batch(64))
-    cycle = [torch.ones(MIB)]
-    cycle.append(cycle)
-    garbage = weakref.ref(cycle[0])
-    del cycle
-    loss.backward()
-    assert garbage() is None
+    gc.set_threshold(*(thresholds := (700, 10, 10**6)))  # all would grow old, and stay
+    weight = torch.ones(8, requires_grad=True)
+    for function in (torch.sin, torch.cos):  # the first compile starts unwatched
+        x = torch.ones(64, 8)
+        loss = compiled(lambda x, f=function: (f(x.sum(0)) * weight).sum())(x)
+        given = weakref.ref(x)
+        del x
+        loss.backward()
+        assert given() is None and gc.get_threshold() == thresholds
+
+
+@pytest.mark.only_on("cpu")
+def test_a_graph_is_traced_once_for_its_lean_plan_and_its_share(device):
+    def losses(backend):
+        training = Training(device, whole, backend)
+        peaks = [training.peak(rows) for rows in (1000, 900, 1024, 950, 1024, 1500)]
+        return training.losses, peaks
+
+    want = losses(None)[0]
+    messages = fill_the_device(device, 3 * MIB)
+    got, peaks = losses("aot_eager")
+    assert (counters["aot_autograd"]["total"], compiles()) == (2, 3)  # one is static
+    assert peaks[2] < 0.8 * peaks[4] and complaints(messages) == []
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=0)
 
 
 def test_a_first_graph_holds_little_while_the_step_is_measured(device):

@@ -90,28 +90,29 @@ def _has_plain_sizes() -> bool:
     )
 
 
-def may_use_the_cache(module: object, fake_args: Sequence[object]) -> bool:
-    """Only for a graph with a backward, and only where a hit is sure to be right."""
+def is_plain(fake_args: Sequence[object]) -> bool:
+    """Whether it is a graph with a backward, whose compile can be used again."""
     dynamo = torch._dynamo.config
     return (
-        caches_are_on()
-        and torch.is_grad_enabled()
+        torch.is_grad_enabled()
         and not (in_backward() or in_compiled_autograd() or dynamo.compiled_autograd)
         and not (config.bundled_autograd_cache or dynamo.caching_precompile)
-        and isinstance(module, GraphModule)
-        and _is_self_contained(module)
         and _has_plain_inputs(fake_args)
         and _has_plain_sizes()
     )
 
 
-def note_trace(request: StepRequest | None, metadata: Any) -> None:
+def may_use_the_cache(module: object) -> bool:
+    """For a graph that ``is_plain``."""
+    is_graph = isinstance(module, GraphModule)
+    return caches_are_on() and is_graph and _is_self_contained(module)  # type: ignore[arg-type]
+
+
+def start_record(request: StepRequest, metadata: Any) -> None:
     """The graph has been traced. The cache will pickle ``metadata`` with its code."""
-    if request is not None:
-        request.offered = None
-        if request.may_use_the_cache:
-            request.record = CompileRecord(request.environment)
-            metadata.step_record = request.record
+    request.offered = None
+    if request.may_use_the_cache:
+        request.record = metadata.step_record = CompileRecord(request.environment)
 
 
 def _tidy(folder: str) -> None:

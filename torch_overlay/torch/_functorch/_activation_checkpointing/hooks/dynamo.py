@@ -10,14 +10,14 @@ from ..warn import warn_once
 
 
 def guard_on(compile: Compile | InferenceCompile) -> None:
-    """The frame that is being compiled will run only while ``compile`` is current."""
+    """The frame that is being compiled will run only while ``compile`` takes calls."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, GlobalSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     output = InstructionTranslator.current_tx().output
     name = output.install_global_by_id("__step_memory_plan", compile)
-    source = AttrSource(GlobalSource(name), "is_current")
+    source = AttrSource(GlobalSource(name), "takes_calls")
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 

@@ -102,6 +102,10 @@ def make_loadable(entry: Any) -> None:
         entry.compiled_bw = _LoadedPass(entry.compiled_bw)
 
 
+class EagerCompiler(SerializableAOTDispatchCompiler):  # type: ignore[type-arg]
+    """AOTAutograd uses its cache only for a compiler of this kind."""
+
+
 def cacheable_compilers() -> tuple[Any, Any]:
     """For the forward and the backward of one graph. Each is a ``boxed_nop``."""
     records = []
@@ -110,14 +114,11 @@ def cacheable_compilers() -> tuple[Any, Any]:
         if (request := current_request.get()) is not None:  # not in a lazy backward
             records.append(request.record)
         run = _nop()(module, inputs)
-        if records and records[0] is not None and records[0].compile is not None:
+        if records and records[-1] is not None and records[-1].compile is not None:
             try:
                 run._fx_graph_cache_key = EagerCode.of(module)
             except Exception:
                 log.debug("A graph cannot be cached", exc_info=True)
         return run
 
-    forward, backward = (
-        SerializableAOTDispatchCompiler(OutputCode, compile) for _ in "fb"
-    )
-    return forward, backward
+    return EagerCompiler(OutputCode, compile), EagerCompiler(OutputCode, compile)

@@ -1,15 +1,11 @@
-"""Join the step's controller to Dynamo, to AOTAutograd and to the optimizers."""
+"""Keep the process's controller, and join it to Dynamo and to the optimizers."""
 
 import atexit
-import contextlib
 import functools
 import logging
 import math
-import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch._functorch import config
@@ -25,22 +21,13 @@ from ..step.errors import is_out_of_memory, StepLimitError
 from ..step.hand_over import abandon_backward
 from ..step.planning import as_running
 from ..step.refusal import describe_residents
-from ..step.request import current_request, StepRequest
 from ..step.settings import read_step_settings
 from ..warn import warn_once
-from .autograd_cache import (
-    answer_from_the_cache,
-    kernel_environment,
-    may_use_the_cache,
-    note_trace,  # noqa: F401  (AOTAutograd calls it)
-)
-from .calls import BoxedFunction, is_being_traced, SavingMode
-from .dynamo import allows_recompile, guard_on, in_compiled_autograd, may_recompile
+from .calls import is_being_traced, SavingMode
+from .dynamo import allows_recompile, in_compiled_autograd, may_recompile
 from .garbage import compile_garbage
 from .lines import trace_lines
-from .peak import checking_calls, warn_of_cuda_graphs
 from .restart import this_restart
-from .step_calls import current_sizes, watching_inference, watching_training
 from .waiting import CompileClock
 
 
@@ -59,7 +46,7 @@ def _purpose() -> str:
     return "with the faster plans that fit" if _controller.has_limit else ""
 
 
-_clock = CompileClock(_purpose)
+clock = CompileClock(_purpose)
 
 
 def _before_guards() -> None:
@@ -181,7 +168,7 @@ def _is_for(
     )
 
 
-def _controller_for(device: torch.device) -> Controller | None:
+def controller_for(device: torch.device) -> Controller | None:
     """None for a CPU graph in a step that runs on an accelerator."""
     global _controller
     if _controller is not None and _controller.device.type != "cpu":
@@ -230,7 +217,7 @@ def controller_on(device: torch.device) -> Controller | None:
         return None
     known = _controller and _controller.settings["step_memory_limit"]
     if config.step_memory_limit not in (None, known) and not in_backward():
-        return _controller_for(device)
+        return controller_for(device)
     return _controller
 
 
@@ -242,7 +229,7 @@ def limit_and_room(device: torch.device) -> tuple[float, float]:
     """The bytes that plans may fill on ``device``, and how many of them are free."""
     controller = _controller
     if controller is None or controller.device.type == "cpu" != device.type:
-        controller = _controller_for(device)
+        controller = controller_for(device)
     if controller is None or not controller.has_limit or controller.device != device:
         return math.inf, math.inf
     limit = controller.plans.limit
@@ -259,77 +246,5 @@ def spare_room(device: torch.device) -> tuple[object, float | None]:
     return _controller.plans.eager, _controller.spare_room()
 
 
-@contextlib.contextmanager
-def joining_the_step(
-    module: object, fake_args: Sequence[object]
-) -> Iterator[StepRequest | None]:
-    """AOTAutograd compiles a graph inside this."""
-    # A backward may run on the device's own thread, which has a config of its own.
-    settings = dict(_controller.settings) if _controller and in_backward() else {}
-    has_limit = settings.get("step_memory_limit", config.step_memory_limit) is not None
-    if not (has_limit or settings or config.activation_memory_report_step):
-        yield None
-        return
-    if has_limit and torch._dynamo.config.enable_compiler_collectives:
-        raise RuntimeError(
-            "step_memory_limit has each rank recompile by itself, so that ranks "
-            "would wait for one another under enable_compiler_collectives."
-        )
-    is_cached = has_limit and may_use_the_cache(module, fake_args)
-    settings.update(enable_autograd_cache=is_cached, enable_remote_autograd_cache=False)
-    if has_limit:  # ranks recompile at different times
-        settings.update(_sync_decision_cross_ranks=False)
-        warn_of_cuda_graphs()
-        if CompileContext.current_compile_id():
-            _clock.start()
-    if _controller is not None:
-        _controller.observer.read()
-        # PyTorch stops donating buffers only if a graph's first backward retains it,
-        # and the first backward of a recompile may fall on a step that does not.
-        if _controller.retains_graphs:
-            settings.update(donated_buffer=False)
-    saving = SavingMode.current()
-    request = StepRequest(
-        has_limit,
-        saving is SavingMode.CHECKPOINT,
-        saving is SavingMode.HOOKS,
-        functools.cache(_controller_for),
-        kernel_environment(),
-        current_sizes(fake_args),
-        is_cached,
-    )
-    token = current_request.set(request)
-    try:
-        with config.patch(settings):
-            yield request
-    finally:
-        current_request.reset(token)
-
-
-def watching_calls(
-    compiled: BoxedFunction, fake_args: Sequence[Any], request: StepRequest | None
-) -> BoxedFunction:
-    """``compiled``, with each of its calls reported to the controller."""
-    if request is None or not request.has_limit:
-        compiled = checking_calls(compiled)
-    if request is None:
-        return compiled
-    answer_from_the_cache(request)
-    if request.answer is not None:
-        controller, compile = request.answer
-        controller.compiled(compile)
-        if request.has_limit and (compile_id := CompileContext.current_compile_id()):
-            compile.graph.frames.add(compile_id.frame_id)
-            guard_on(compile)
-        if stamp := os.environ.get("TORCH_STEP_MEMORY_STAMP"):  # for a launcher to find
-            Path(stamp).touch()
-        return watching_training(compiled, fake_args, controller, compile)
-    if request.inference is None:
-        return compiled
-    if _controller is not None:
-        _controller.compiled(None)
-    if request.has_limit and CompileContext.current_compile_id():
-        guard_on(request.inference)
-    return watching_inference(
-        compiled, fake_args, request.inference, lambda: _controller
-    )
+def current() -> Controller | None:
+    return _controller

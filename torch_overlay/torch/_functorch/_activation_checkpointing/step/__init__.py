@@ -22,6 +22,7 @@ allowance The bytes of loose tensors, or of state, that may stay on the device.
 floor     The bytes that a new run needs to get through its first steps.
 share     The plan that a graph gets once the step's room is divided.
 target    The limit less its reserve. Plans are made for the target.
+inherited Of a plan: from the job's run before, and not yet checked by this run's steps.
 surprise  A call that the step's plan did not foresee, or finds the device fuller than
           planned. The rest of that step runs lean, and offloads if it has to.
 """

@@ -217,7 +217,7 @@ class LeanRoom(NamedTuple):
 
 @dataclass(eq=False)
 class Compile:
-    """One compile of a graph. Dynamo guards on ``is_current``."""
+    """One compile of a graph. Dynamo guards on ``takes_calls``."""
 
     graph: StepGraph
     plan: Plan
@@ -241,9 +241,14 @@ class Compile:
     is_stale: bool = False
     # The most that its calls were measured to take and to hold, or else 0.
     measured: Footprint = Footprint(0, 0, 0)
+    # Whether a lean compile has kept what it takes to make its graph's share, and the
+    # compile that was made from that. It runs behind the lean one's guards.
+    has_trace: bool = False
+    guest: Compile | None = None
 
     def detached(self) -> Compile:
-        return dataclasses.replace(self, graph=self.graph.detached())
+        graph = self.graph.detached()
+        return dataclasses.replace(self, graph=graph, has_trace=False, guest=None)
 
     def as_measured(self) -> Plan:
         """Its plan, corrected by what its calls really took."""
@@ -265,14 +270,26 @@ class Compile:
         is_for_share = self.has_share or self.is_for_larger_calls
         return not self.is_stale and is_for_share == self.graph.runs_share
 
+    @property
+    def awaits_guest(self) -> bool:
+        return self.has_trace and self.graph.runs_share and not self.is_stale
+
+    @property
+    def takes_calls(self) -> bool:
+        """A call that is too large for its guest runs this compile itself."""
+        if self.is_current or self.awaits_guest:
+            return True
+        is_fit = not (self.is_stale and self.graph.growth)
+        return is_fit and self.guest is not None and self.guest.is_current
+
 
 @dataclass(eq=False)
 class InferenceCompile:
-    """One compile of a graph with no backward. Dynamo guards on ``is_current``."""
+    """One compile of a graph with no backward. Dynamo guards on ``takes_calls``."""
 
     peak: int
     name: str  # a hash of what it computes
-    is_current: bool = True
+    takes_calls: bool = True
 
 
 @dataclass(eq=False)

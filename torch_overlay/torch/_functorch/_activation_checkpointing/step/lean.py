@@ -129,5 +129,5 @@ class LeanCompiles:
         room = _LEAN_ENOUGH * (self._plans.limit.target - self._observer.level)
         for compile, peak in list(self._inference.items()):
             if peak > room:
-                compile.is_current = False
+                compile.takes_calls = False
                 del self._inference[compile]

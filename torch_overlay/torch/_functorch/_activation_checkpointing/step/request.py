@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._guards import CompileContext, TracingContext
@@ -48,6 +48,9 @@ class StepRequest:
     environment: object
     sizes: SizeValues
     may_use_the_cache: bool
+    # Whether its joint graph may be kept, to be cut again, and what keeps it.
+    may_keep_trace: bool = False
+    trace: Any = None
     # The planner's answer, if the graph is part of the step.
     answer: tuple[Controller, Compile] | None = None
     # The answer for a graph with no backward.
