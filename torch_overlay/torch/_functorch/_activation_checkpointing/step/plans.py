@@ -219,7 +219,12 @@ class Plans:
     def confirm_inherited(self, step: MeasuredStep) -> None:
         if self.inherited is not None and self.confirmed_by is None:
             self.confirmed_by, self._line = step, self.inherited.line
-            log.warning("%s The plan is that of the run before.", self._line)
+            self._say(self.inherited.plan, " The plan is that of the run before.")
+
+    def _say(self, plan: StepPlan, more: str = "") -> None:
+        log.warning("%s%s", self._line, more)
+        if any(graph.has_checkpoint for graph in self.graphs.values()):
+            messages.suggest_no_checkpoints(plan)
 
     def confirm(self, step: MeasuredStep) -> None:
         """``step`` ran what the plan says. The first that does gets the plan logged."""
@@ -232,6 +237,4 @@ class Plans:
         )
         if self.limit.is_set and line != self._line:
             self._line = line
-            log.warning("%s", line)
-            if any(graph.has_checkpoint for graph in self.graphs.values()):
-                messages.suggest_no_checkpoints(self.current)
+            self._say(self.current)
