@@ -189,6 +189,17 @@ class TestSlicing(TestCase):
             kernels.append(spy.call_count)
         self.assertTrue(0 < kernels[1] <= kernels[0], kernels)
 
+    def test_a_sliced_body_whose_symbols_were_merged(self):
+        """The tokens and the labels each get a symbol, and are then found equal."""
+        x, y, w, _ = inputs(1, 100)
+        loss = torch.compile(lambda x, y: F.cross_entropy(x @ w.t(), y))
+        x, y = x[0].detach(), y[0].clone()
+        for tensor in (x, y):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        with lowest_peak(), at_most(4), expect_slicing():
+            got = torch.autograd.grad(loss(x, y), w)
+        self.assertEqual(got, torch.autograd.grad(F.cross_entropy(x @ w.t(), y), w))
+
     def test_a_sliced_body_does_not_overwrite_its_inputs(self):
         """Inductor may overwrite a backward's own inputs, known by their places."""
 

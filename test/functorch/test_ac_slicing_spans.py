@@ -49,7 +49,7 @@ class TestSpans(TestCase):
 
     def test_one_op_between_two_that_have_no_rule(self):
         self.assertEqual(
-            spans(lambda x, w: (x @ w).flip(1).sin().flip(1).roll(1).sum()), []
+            spans(lambda x, w: (x @ w).roll(1, 1).sin().roll(1, 1).roll(1).sum()), []
         )
 
     def test_rows_that_depend_on_all_the_others(self):

@@ -22,6 +22,7 @@ from loops import (
 )
 from torch._dynamo.utils import counters
 from torch._functorch import config
+from torch._functorch._activation_checkpointing.hooks import step as step_hooks
 from torch._functorch._activation_checkpointing.step_limit import StepLimitError
 
 from benchmarks.devices.isolated import run_isolated, why_unavailable
@@ -234,12 +235,45 @@ def test_an_edited_backward_of_a_custom_op_is_used(job):
 
 
 def surprised_with_no_recompiles(device):
-    set_limit(LIMIT)
+    fill_the_device(device, LIMIT)
     training = Training(device, whole).steps(4)
     torch.compiler.set_stance("fail_on_recompile")
-    training.held = torch.empty(200 * KIB, dtype=torch.uint8, device=device.name)
+    training.held = torch.empty(700 * KIB, dtype=torch.uint8, device=device.name)
     return len(training.steps(2).losses), compiles()
 
 
-def test_a_restart_that_may_not_compile_a_lean_plan_goes_on(job):
-    assert [job(surprised_with_no_recompiles) for _ in range(2)] == [(6, 2), (6, 1)]
+def test_a_job_that_forbids_recompiles_has_its_lean_compiles_in_every_run(job):
+    assert [job(surprised_with_no_recompiles) for _ in range(2)] == [(6, 2)] * 2
+
+
+def running_out_late(device):
+    train(device)
+    try:
+        torch.empty(2 * LIMIT, dtype=torch.uint8, device=device.name)
+    except torch.OutOfMemoryError as error:
+        sys.last_value = error
+    step_hooks._at_exit()
+
+
+def test_a_plan_under_which_the_device_ran_out_is_not_used_again(job):
+    job(running_out_late)
+    assert not job(train).is_inherited
+
+
+def retaining(device, backend, retains):
+    set_limit(LIMIT, activation_memory_slicing=False)
+    training = Training(device, backend=backend)
+    for rows in (64, 60, 62, 63, 61) if backend == "aot_eager" else (64,):
+        loss = training.loss(training.batch(rows))
+        if retains:
+            loss.backward(retain_graph=True)
+        loss.backward()
+        training.update()
+    return training.blocks[0].up.weight.tolist()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_cached_backward_can_be_retained(job, backend):
+    run = functools.partial(job, retaining, on="cpu", backend=backend)
+    run(retains=False)
+    torch.testing.assert_close(run(retains=True), run(retains=True))

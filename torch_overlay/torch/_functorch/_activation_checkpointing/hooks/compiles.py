@@ -13,6 +13,7 @@ from torch._functorch import config
 from torch._guards import CompileContext, TracingContext
 
 from ..graphs.autograd_nodes import in_backward
+from ..graphs.joint import compiling_with_inductor
 from ..step.graphs import Compile
 from ..step.request import current_request, StepRequest
 from . import autograd_cache, step
@@ -53,10 +54,11 @@ def _requesting(
             step.clock.start()
     if controller is not None:
         controller.observer.read()
-        # PyTorch stops donating buffers only if a graph's first backward retains it,
-        # and the first backward of a recompile may fall on a step that does not.
-        if controller.retains_graphs:
-            settings.update(donated_buffer=False)
+    # PyTorch stops donating buffers only if a graph's first backward retains it, and
+    # the first backward of a recompile may fall on a step that does not. Only Inductor
+    # has any use for them.
+    if step.retains_graphs() or (has_limit and not compiling_with_inductor()):
+        settings.update(donated_buffer=False)
     saving = SavingMode.current()
     request = StepRequest(
         has_limit=has_limit,

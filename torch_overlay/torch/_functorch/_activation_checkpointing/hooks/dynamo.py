@@ -35,11 +35,13 @@ def may_recompile() -> bool:
 def _copies(graph: StepGraph) -> int:
     """How many compiles the step limit makes of each one that the script asks for.
 
-    That is one for each plan so far, and one more if the coming recompile is ours.
+    That is one for each plan that Dynamo has compiled, and one more
+    if the coming recompile is ours.
     """
     current = [compile for compile in graph.compiles if compile.is_current]
     is_ours = not current or (graph.growth and not any(c.admits_all for c in current))
-    return len({(c.plan, c.has_share) for c in graph.compiles}) + bool(is_ours)
+    entries = set(graph.compiles) - {compile.guest for compile in graph.compiles}
+    return len({(c.plan, c.has_share) for c in entries}) + bool(is_ours)
 
 
 def allows_recompile(

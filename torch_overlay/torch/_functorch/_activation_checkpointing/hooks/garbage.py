@@ -11,14 +11,21 @@ import gc
 import torch
 
 
-_NEVER = 2**30
+# The middle generation waits for this many collections of the youngest. That outlasts a
+# compile, and yet bounds the garbage if no compiled code is ever called again.
+_LONG_WAIT = 20_000
+
+
+def _old_collections() -> int:
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 
 class CompileGarbage:
     def __init__(self) -> None:
         # The collector's own thresholds, while a collection is due.
         self._thresholds: tuple[int, ...] | None = None
-        self._generation = 1
+        # The older generations' collections before the compile; None if not known.
+        self._collections: int | None = None
 
     def watch(self) -> None:
         """Call it again after ``torch._dynamo.reset()``, which removes callbacks."""
@@ -27,20 +34,20 @@ class CompileGarbage:
             handler.register_start_callback(self._hold)
             if torch._guards.CompileContext.current_compile_id():  # it has begun
                 self._hold()
-                self._generation = 2
+                self._collections = None
 
     def _hold(self, *_: object) -> None:
         torch._dynamo.config.run_gc_after_compile = False
         if self._thresholds is None:
             young, _, old = self._thresholds = gc.get_threshold()
-            gc.set_threshold(young, _NEVER, old)
+            gc.set_threshold(young, _LONG_WAIT, old)
             # Python's incremental collector has no third threshold, and no generations.
-            self._generation = 1 if old else 2
+            self._collections = _old_collections() if old else None
 
     def collect(self) -> None:
         if (thresholds := self._thresholds) is not None:
             self._thresholds = None
-            gc.collect(self._generation)
+            gc.collect(1 if self._collections == _old_collections() else 2)
             gc.set_threshold(*thresholds)
 
 

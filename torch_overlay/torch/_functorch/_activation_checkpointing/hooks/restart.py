@@ -68,8 +68,10 @@ class Restart:
             plan = None
         controller.follow(plan, self._keep)
 
-    def _keep(self, plan: SettledPlan) -> None:
-        if self._file is not None:
+    def _keep(self, plan: SettledPlan | None) -> None:
+        if self._file is not None and plan is None:
+            self._file.remove()
+        elif self._file is not None and plan is not None:
             self._file.write(_StoredRun(plan, _varying()))
 
 

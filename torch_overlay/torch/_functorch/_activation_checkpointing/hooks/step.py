@@ -146,6 +146,7 @@ def _at_exit() -> None:
     if error is None and controller.graphs and not controller.plans.history.steps:
         messages.warn_of_no_step()
     elif error is not None and is_out_of_memory(error):
+        controller.keep_no_plan()
         census = take_census(controller.device.type)
         log.warning(
             "The device ran out of memory where step_memory_limit could not act. The "
@@ -244,6 +245,14 @@ def spare_room(device: torch.device) -> tuple[object, float | None]:
     if _controller is None or _controller.device != device:
         return None, None
     return _controller.plans.eager, _controller.spare_room()
+
+
+def retains_graphs() -> bool:
+    """Whether a backward has kept its graph, in this run or in the one before."""
+    if _controller is not None:
+        return _controller.retains_graphs
+    earlier = config.step_memory_limit is not None and this_restart().earlier
+    return bool(earlier and earlier.plan.retains_graphs)
 
 
 def current() -> Controller | None:

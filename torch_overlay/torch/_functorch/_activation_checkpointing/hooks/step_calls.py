@@ -94,8 +94,9 @@ def watching_training(
             raise
 
         def on_event(event: BackwardEvent, tensors: Sequence[Any]) -> None:
+            if event != "dropped":  # which may come from inside a collection
+                compile_garbage.collect()  # of frames with no graph, or of the backward
             if event == "backward":
-                compile_garbage.collect()  # of frames that had no graph
                 controller.lean.uses_compiled_autograd |= in_compiled_autograd()
                 call.is_retained = (
                     torch._C._autograd._get_current_graph_task_keep_graph()

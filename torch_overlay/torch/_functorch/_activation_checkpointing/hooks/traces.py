@@ -42,6 +42,9 @@ class Trace:
     def __init__(self, state: Any, capture: Any, compilers: Sequence[Any]) -> None:
         """The second stage edits what it is given, so this takes copies."""
         self.metadata = copy.copy(state.fw_metadata)
+        for name, value in vars(state.fw_metadata).items():
+            if isinstance(value, (dict, list, set)):
+                setattr(self.metadata, name, copy.copy(value))
         self._state = dataclasses.replace(state, fw_metadata=self.metadata)
         self._capture = dataclasses.replace(
             capture,
@@ -72,7 +75,7 @@ class Trace:
         """The function, and its guards as a test of a call's arguments."""
         if config.get_config_copy() != self._config:
             raise RuntimeError("the config has changed since the graph was traced")
-        mode = self._state.fake_mode
+        mode: Any = self._tracing.fake_mode
         env, places = mode.shape_env, _places_of_sizes(fake_args)
         env.frozen, known = False, len(env.guards)
         with (

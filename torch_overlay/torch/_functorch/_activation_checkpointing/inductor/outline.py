@@ -54,7 +54,16 @@ def _hoist_sizes(graph: Graph) -> dict[sympy.Expr, Node]:
             if last.next is not node:
                 last.append(node)
             early.add(last := node)
-    return {n.meta["val"].node.expr: n for n in early if is_sym_node(n)}
+    symbols = {}
+    for node in filter(is_sym_node, graph.find_nodes(op="placeholder")):
+        # If two symbols were merged, an input still has its old name, and a subgraph
+        # would know it by that. The result of an op has the name that sizes use.
+        if (size := node.meta["val"]).node.expr != size.node._expr:
+            with graph.inserting_after(last):
+                node = graph.call_function(operator.add, (node, 0))
+            node.meta["val"] = size + 0
+        symbols[size.node.expr] = node
+    return symbols
 
 
 def _without_outer_views(group: Iterable[Node]) -> OrderedSet[Node]:

@@ -70,7 +70,7 @@ class PeakPlanner:
             lambda footprint: footprint.peak() - limit,
             limit,
         )
-        return fitting or space.lowest()
+        return fitting or space.lowest_or_fitting(limit)
 
     def _fit_or_remeasure(self, limit: int) -> Plan:
         """Kernels that pass the limit were only estimated. A refusal measures them, so

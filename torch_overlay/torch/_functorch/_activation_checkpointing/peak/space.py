@@ -70,7 +70,7 @@ class PlanSpace:
         # The model of each variant that has been built.
         self.models = {0: self.model}
         self._searches: dict[tuple[int, float], PeakSearch] = {}
-        self._measured: dict[tuple[int, Buffers], Footprint] = {}
+        self._measured: dict[tuple[int, Buffers], Plan] = {}
         graph = self.model.graph
         forward = graph.ops_in(Phase.FORWARD)
         self.forward_flops = sum(graph.ops[index].flops for index in forward)
@@ -251,9 +251,15 @@ class PlanSpace:
                     "real peak may pass the limit. Leave about 15% of room."
                 )
                 footprint = plan.footprint
-            self._measured[key] = footprint
-        footprint = self._measured.get(key, plan.footprint)
+            self._measured[key] = plan._replace(footprint=footprint)
+        footprint = self._measured.get(key, plan).footprint
         return plan._replace(footprint=footprint, is_exact=True)
+
+    def lowest_or_fitting(self, limit: int) -> Plan:
+        """The search for the lowest plan may come on a faster one that fits too."""
+        lowest = self.lowest()
+        fitting = (plan for plan in self._measured.values() if plan.peak <= limit)
+        return min(fitting, key=lambda plan: plan.time, default=lowest)
 
     def lowest(self) -> Plan:
         """The plan with the lowest real peak, among the lowest few by estimate."""

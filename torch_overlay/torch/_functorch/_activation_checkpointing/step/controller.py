@@ -34,6 +34,9 @@ _MOST_BACKWARDS = 2**14
 # This many steps check an earlier run's plan. The first may lack the optimizer's state.
 _CHECKING_STEPS = 2
 
+# Stores a plan for the job's next run. None removes it.
+Keep = Callable[[SettledPlan | None], None]
+
 
 class Controller:
     """There is one for the process, since the limit is the process's.
@@ -64,13 +67,10 @@ class Controller:
         self._resident = 0  # in this step
         # False while the script has told Dynamo not to recompile.
         self._may_compile = True
-        # What gets each plan that has held, for the job's next run.
-        self._keep: Callable[[SettledPlan], None] = lambda plan: None
+        self._keep: Keep = lambda plan: None
         self._checked_steps = 0
 
-    def follow(
-        self, earlier: SettledPlan | None, keep: Callable[[SettledPlan], None]
-    ) -> None:
+    def follow(self, earlier: SettledPlan | None, keep: Keep) -> None:
         """Start from an ``earlier`` run's plan, and ``keep`` this run's."""
         self._keep = keep
         if earlier is not None:
@@ -79,6 +79,11 @@ class Controller:
             self.retains_graphs = earlier.retains_graphs
             self.lean.accumulates = any(graph.hands_over for graph in graphs)
             self._move(Cause.INHERITED)
+
+    def keep_no_plan(self) -> None:
+        """The job's next run is safer if it starts as a first run does."""
+        self._keep(None)
+        self._keep = lambda plan: None
 
     @property
     def _may_refuse(self) -> bool:
@@ -100,6 +105,7 @@ class Controller:
     def check_peak(self, what: str = "A step", advice: str = "") -> None:
         if self.observer.check_peak(self.plans.limit.size, what, advice):
             self._move(Cause.LIMIT_PASSED)
+            self._keep(None)
 
     def _read(self) -> bool:
         """False if the level cannot be read now."""
@@ -182,6 +188,8 @@ class Controller:
     def before_guards(self, is_hooked: bool, may_compile: bool = True) -> None:
         """A compiled function is entered, with saved-tensor hooks or without."""
         self._may_compile = may_compile
+        if not may_compile and torch.is_grad_enabled():
+            self.keep_no_plan()  # a restart would have no lean compiles to fall back on
         if not in_backward():
             self.observer.offloader.bring_back()  # if a backward has failed to
         self._end_step_if_due()
@@ -438,6 +446,8 @@ class Controller:
         is_raw = is_out_of_memory(error) and not isinstance(error, StepLimitError)
         if is_raw and self._may_refuse and not in_backward():
             raise self._out_of_room(peak, details) from error
+        if is_raw:
+            self._keep(None)
 
     def _out_of_room(self, peak: int = 0, details: str = "") -> StepLimitError:
         self.observer.read()
