@@ -147,7 +147,7 @@ def suitable_entries(candidates: Iterable[Any], folder: str) -> Iterator[Any]:
     for record, candidate in sorted(found, key=lambda pair: pair[0].compile.plan.time):
         if (controller := request.controller_for(record.facts.device)) is not None:
             graph = request.join(controller, record.facts)
-            # Until a backward has run, it is not known whether they retain their graphs.
+            # Until a backward has run, it is not known whether the graph is retained.
             donates = candidate[0].runtime_metadata.bw_donated_idxs
             if donates and not controller.plans.history.steps:
                 continue
