@@ -39,7 +39,7 @@ class CompileGarbage:
     def _hold(self, *_: object) -> None:
         torch._dynamo.config.run_gc_after_compile = False
         if self._thresholds is None:
-            young, _, old = self._thresholds = gc.get_threshold()
+            young, _middle, old = self._thresholds = gc.get_threshold()
             gc.set_threshold(young, _LONG_WAIT, old)
             # Python's incremental collector has no third threshold, and no generations.
             self._collections = _old_collections() if old else None

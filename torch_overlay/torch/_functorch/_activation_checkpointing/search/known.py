@@ -33,7 +33,8 @@ def _build_of(graph: MemoryGraph) -> tuple[Hashable, int]:
         for op in graph.ops
     )
     kinds = graph.savable, graph.pinned, graph.results, graph.gradients
-    return (ops, *(_shifted(kind, -inputs) for kind in kinds)), inputs
+    build: Hashable = ops, *(_shifted(kind, -inputs) for kind in kinds)
+    return build, inputs
 
 
 def _are_similar(sizes: list[int], others: list[int]) -> bool:
