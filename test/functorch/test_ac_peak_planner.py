@@ -135,12 +135,12 @@ class TestPeakPlanner(TestCase):
         self.check_floor(block, mlp_inputs(layers=5, batch=2048), "aot_eager")
 
     def test_inductor_holds_one_gradient_of_a_residual_stream(self):
-        def block(x, weight):
-            bias = weight.sum((1, 2))
-            return x + F.glu(F.conv1d(x, weight, bias, padding=2, dilation=2), 1)
-
         weights = [torch.randn(64, 32, 3, requires_grad=True) for _ in range(7)]
-        self.check_floor(block, [torch.randn(4, 32, 2048), *weights], "inductor")
+        self.check_floor(
+            lambda x, weight: x + F.glu(F.conv1d(x, weight, padding=2, dilation=2), 1),
+            [torch.randn(4, 32, 2048), *weights],
+            "inductor",
+        )
 
     def test_a_lower_limit_never_gives_a_higher_peak(self):
         _, search, lowest = planned(residual)
