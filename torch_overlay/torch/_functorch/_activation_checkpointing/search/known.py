@@ -33,8 +33,7 @@ def _build_of(graph: MemoryGraph) -> tuple[Hashable, int]:
         for op in graph.ops
     )
     kinds = graph.savable, graph.pinned, graph.results, graph.gradients
-    build: Hashable = ops, *(_shifted(kind, -inputs) for kind in kinds)
-    return build, inputs
+    return (ops, tuple(_shifted(kind, -inputs) for kind in kinds)), inputs
 
 
 def _are_similar(sizes: list[int], others: list[int]) -> bool:
