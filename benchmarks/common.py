@@ -33,7 +33,8 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def paired_ratio(ours: list[float], theirs: list[float]) -> tuple[float, float, float]:
     """The median and the quartiles of our time over theirs, round by round."""
-    low, median, high = statistics.quantiles(map(operator.truediv, ours, theirs))
+    ratios = list(map(operator.truediv, ours, theirs))
+    low, median, high = statistics.quantiles(ratios) if ratios[1:] else 3 * ratios
     return median, low, high
 
 

@@ -16,9 +16,14 @@ _FACTORIES = (aten.full.default, aten.ones.default, aten.zeros.default)
 
 
 def remake_constants(joint: PlanningGraph) -> None:
-    """Inductor needs none of this, since it inlines them."""
+    if not joint.inductor:  # which inlines them
+        _copy_factories(joint)
+        _delay_new_zeros(joint)
+
+
+def _copy_factories(joint: PlanningGraph) -> None:
     graph, info = joint.graph, joint.node_info
-    for node in () if joint.inductor else list(graph.nodes):
+    for node in list(graph.nodes):
         if node.target not in _FACTORIES or not node.meta["val"].dim():
             continue
         if node in info.required_bw_nodes:  # it is a gradient itself
@@ -33,3 +38,13 @@ def remake_constants(joint: PlanningGraph) -> None:
         if users and not node.users and info.is_unclaimed(node):
             info.unclaimed_nodes.remove(node)
             graph.erase_node(node)
+
+
+def _delay_new_zeros(joint: PlanningGraph) -> None:
+    """It takes a tensor for its type, so it moves only if that lives on anyway."""
+    graph = joint.graph
+    for node in graph.find_nodes(op="call_function", target=aten.new_zeros.default):
+        if node.users and node in joint.node_info.required_bw_nodes:
+            reader = min(node.users)
+            if reader.op != "output" and max(node.all_input_nodes[0].users) >= reader:
+                reader.prepend(node)
