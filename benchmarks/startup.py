@@ -25,7 +25,7 @@ class Rival(NamedTuple):
 
 
 def run(rival: Rival, backend: str, limit: int) -> dict[str, Any]:
-    options = ["--layers", str(rival.layers), "--steps", "4", "--backend", backend]
+    options = ["--layers", str(rival.layers), "--backend", backend]
     options += [] if rival.compiles else ["--eager"]
     result = train(
         "trainer", *options, limit=limit if rival.has_limit else None, backend=backend
@@ -58,7 +58,7 @@ def main() -> None:
     times: dict[Rival, list[float]] = {rival: [] for rival in sorted(rivals)}
     limits = {}  # as in ``steps.py``
     for layers in {rival.layers for rival in rivals}:
-        options = "--checkpoint", "--layers", str(layers), "--steps", "4"
+        options = "--checkpoint", "--layers", str(layers)
         limits[layers] = int(1.1 * max(train("trainer", *options)["peaks"]))
     for _ in with_progress(range(args.rounds)):
         with tempfile.TemporaryDirectory() as folder:

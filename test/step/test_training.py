@@ -278,10 +278,15 @@ def test_the_garbage_of_a_compile_does_not_hold_the_frames_tensors(device):
 
 
 @pytest.mark.only_on("cpu")
-def test_a_graph_is_traced_once_for_its_lean_plan_and_its_share(device):
+@pytest.mark.parametrize(
+    "batches",
+    [(1000, 900, 1024, 950, 1024, 1500), (1000, 980, 900, 850, 1020, 1500)],
+    ids=["growing", "longest in a step that compiles"],
+)
+def test_a_graph_is_traced_once_for_its_lean_plan_and_its_share(device, batches):
     def losses(backend):
         training = Training(device, whole, backend)
-        peaks = [training.peak(rows) for rows in (1000, 900, 1024, 950, 1024, 1500)]
+        peaks = [training.peak(rows) for rows in batches]
         return training.losses, peaks
 
     want = losses(None)[0]

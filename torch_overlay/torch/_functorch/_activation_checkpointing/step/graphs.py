@@ -33,6 +33,8 @@ class StepGraph:
     # Its frontier at ``sizes``, which are those of a lean compile.
     sizes: SizeValues = field(default_factory=dict)
     plans: list[Plan] = field(default_factory=list)
+    # The symbols that had taken several values when the step's plan was made.
+    varying: set[sympy.Symbol] = field(default_factory=set)
     forward_flops: int = 0
     # The parameters' gradients, which no plan and no batch size changes.
     gradient_bytes: int = 0
@@ -105,7 +107,7 @@ class StepGraph:
         """A size that varies will soon be a little larger still, so plan for that."""
         return {
             symbol: min(int(size * _HEADROOM), 1 << (size - 1).bit_length())
-            if size != self.sizes.get(symbol)
+            if symbol in self.varying or size != self.sizes.get(symbol)
             else size
             for symbol, size in sizes.items()
         }

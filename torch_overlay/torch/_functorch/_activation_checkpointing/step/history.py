@@ -5,6 +5,8 @@ import math
 from collections import deque
 from collections.abc import Mapping
 
+import sympy
+
 from .graphs import SizeValues, StepGraph
 from .measured import MeasuredStep
 from .planning import Evidence
@@ -24,6 +26,11 @@ _RECENT_STEPS = 8
 def _kind(step: MeasuredStep) -> object:
     loads = {graph: round(math.log2(load)) for graph, load in step.loads.items()}
     return set(step.samples), loads
+
+
+def _largest(steps: list[MeasuredStep], graph: str) -> tuple[float, SizeValues]:
+    calls = (call for step in steps for call in step.largest_calls(graph))
+    return max(calls, key=lambda call: call[0], default=(0, {}))
 
 
 class History:
@@ -70,12 +77,24 @@ class History:
         """A step with a compile is kept only until its like is seen without one.
 
         What is allocated just once, such as the trial workspaces of
-        ``cudnn.benchmark``, falls in such a step.
+        ``cudnn.benchmark``, falls in such a step. The sizes of a step that is dropped
+        are still planned for, since they will come again.
         """
         kind, steps = _kind(new), self.measured if self.steps > 2 else []
         others = [step for step in steps if _kind(step) != kind]
-        alike = [s for s in (*steps, new) if _kind(s) == kind and not s.has_compile]
-        self.measured = [*others, *(alike or [new])[-_STEPS_OF_A_KIND:]][-_MOST_STEPS:]
+        alike = [step for step in (*steps, new) if _kind(step) == kind]
+        kept = ([s for s in alike if not s.has_compile] or [new])[-_STEPS_OF_A_KIND:]
+        kept[-1].replaced = {graph: _largest(alike, graph) for graph in new.loads}
+        self.measured = [*others, *kept][-_MOST_STEPS:]
+
+    def has_more_than(self, step: MeasuredStep) -> bool:
+        is_outgrown = any(
+            load > step.loads[g] for g, (load, _) in step.replaced.items()
+        )
+        return len(self.measured) > 1 or is_outgrown
+
+    def keep_only(self, step: MeasuredStep) -> None:
+        self.measured, step.replaced = [step], {}
 
     def is_quiet(self) -> bool:
         return self.steps >= self._watched_until
@@ -110,9 +129,13 @@ class History:
         return max(residents) + min(ahead, max(target - max(residents), 0) // 4)
 
     def largest_sizes(self, graph: str) -> SizeValues:
-        steps = (step for step in self.measured if graph in step.loads)
-        largest = max(steps, key=lambda step: step.loads[graph], default=None)
-        return {} if largest is None else largest.sizes[graph]
+        return _largest(self.measured, graph)[1]
+
+    def varying(self, graph: str) -> set[sympy.Symbol]:
+        """Those of its symbols that have had several values."""
+        calls = (call for step in self.measured for call in step.largest_calls(graph))
+        largest = self.largest_sizes(graph)
+        return {s for _, sizes in calls for s in sizes if sizes[s] != largest.get(s)}
 
     def evidence(self, graphs: Mapping[str, StepGraph], target: int) -> Evidence:
         """With no way to free memory but the graphs' own."""

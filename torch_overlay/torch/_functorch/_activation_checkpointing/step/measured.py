@@ -75,6 +75,8 @@ class MeasuredStep:
     most_waiting: int = 0
     # The sizes of each graph's largest call.
     sizes: dict[str, dict[Any, int]] = field(default_factory=dict)
+    # The same with their loads, of the steps that it has replaced in the history.
+    replaced: dict[str, tuple[float, dict[Any, int]]] = field(default_factory=dict)
     # Each compiled call with no backward: the calls that were waiting, and its graph.
     inference: set[tuple[Waiting, str]] = field(default_factory=set)
     # The most that one line of eager code allocated, and that line, if it was traced.
@@ -93,6 +95,11 @@ class MeasuredStep:
         busy = (samples for moment, samples in self.samples.items() if moment.graphs())
         sizes = (s.outside - s.gradients for samples in busy for s in samples)
         return max(max(sizes, default=0) - self.resident, 0)
+
+    def largest_calls(self, graph: str) -> list[tuple[float, dict[Any, int]]]:
+        """Loads and sizes: its own, and those that it stands for."""
+        own = [(self.loads[graph], self.sizes[graph])] if graph in self.loads else []
+        return [*own, self.replaced[graph]] if graph in self.replaced else own
 
     def add(self, moment: Moment, sample: Sample) -> None:
         """Of the samples that scale alike, only the fullest is kept."""

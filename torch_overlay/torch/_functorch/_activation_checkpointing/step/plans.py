@@ -170,10 +170,12 @@ class Plans:
         """``last`` is the step that calls for it. Only a first plan can be refused."""
         history, observer = self.history, self.observer
         limit = self._read_limit()
+        for graph in self.graphs.values():
+            graph.varying = history.varying(graph.name)
         evidence, plan = self._fastest()
-        if last and plan.peak() > limit.size and len(history.measured) > 1:
+        if last and plan.peak() > limit.size and history.has_more_than(last):
             # Older steps may be of a kind that is over, as from before a layer thawed.
-            history.measured = [last]
+            history.keep_only(last)
             evidence, plan = self._fastest()
         if self.current is None:
             self.floor = max(self.floor, refusal.first_steps_need(evidence, plan))
