@@ -111,6 +111,14 @@ def test_sizes_that_varied_are_dynamic_from_the_first_step(job):
     assert again.is_inherited and complaints(again.messages) == []
 
 
+def test_a_batch_past_the_plan_finds_its_lean_compile_in_the_cache(job):
+    rows = 1000, 900, 1024, 950, 980, 1100, 990, 1120, 940
+    first, again = (job(train, layout=one_by_one, rows=rows) for _ in range(2))
+    assert again.is_inherited and again.hits == again.compiles == 2
+    assert again.peaks[5] < 0.85 * again.peaks[6] and again.peaks[7] < again.peaks[8]
+    assert_same_training(again, first)
+
+
 def with_dropout(training):
     blocks = training.blocks
 

@@ -163,4 +163,4 @@ def answer_from_the_cache(request: StepRequest) -> None:
         return
     if (controller := request.controller_for(record.facts.device)) is not None:
         graph = request.join(controller, record.facts)
-        request.answer = controller, reuse(controller, graph, record.compile)
+        request.answer = controller, reuse(request, controller, graph, record.compile)

@@ -269,6 +269,10 @@ class Compile:
     def is_current(self) -> bool:
         if any(call.compile is self for call in list(self.graph.checkpointed)):
             return True
+        # It serves the rest of the step that it surprises, too. Not so under a
+        # checkpoint, whose second run could then choose between two compiles.
+        if self.is_for_larger_calls and self.graph.can_mix:
+            return not self.is_stale
         is_for_share = self.has_share or self.is_for_larger_calls
         return not self.is_stale and is_for_share == self.graph.runs_share
 

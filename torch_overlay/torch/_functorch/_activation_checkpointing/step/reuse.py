@@ -4,6 +4,10 @@ Such a compile comes with a copy of its graph as it was then, which knows its fr
 """
 
 import dataclasses
+from typing import Any
+
+import sympy
+from torch._guards import TracingContext
 
 from .controller import Controller
 from .graphs import Compile, StepGraph
@@ -14,20 +18,40 @@ from .sharing import Share
 
 # A compile may be this many times as slow as the share that it stands for.
 _AS_FAST = 1.001
+# A lean one may take this many times what a new one could. The room is never quite the
+# same twice, and a lean plan leaves most of it free.
+_AS_LEAN = 1.25
+
+
+def _beyond_the_share(request: StepRequest, graph: StepGraph) -> sympy.Basic | None:
+    """A guard that the call meets, and that no call of the share's compile does."""
+    shared = graph.live_compiles(has_share=True)
+    if graph.shared_sizes is None or not shared or any(c.growth > 1 for c in shared):
+        return None
+    most = graph.with_headroom(graph.shared_sizes)
+    known = (e for e in graph.growth if e.free_symbols <= request.sizes.keys() & most)
+    guards = (sympy.Gt(expr, expr.xreplace(most)) for expr in known)
+    return next((guard for guard in guards if guard.xreplace(request.sizes)), None)
 
 
 def _suits_as_lean(
     request: StepRequest, controller: Controller, graph: StepGraph, old: Compile
 ) -> bool:
-    if (planned := controller.lean.planned_for(graph)) is not None:
+    planned = controller.lean.planned_for(graph)
+    if planned is not None and not graph.runs_share:
         return (old.plan, old.sizes) == (planned.plan, planned.sizes)
     is_dynamic = bool(old.graph.growth)
     room = controller.lean.room_for(graph, is_dynamic, request.is_checkpointed)
     if room.is_short_for(old.plan, old.graph.gradient_bytes) and not old.is_squeezed:
         return False
-    if old.is_lowest:  # a longer batch can be cut into more slices
-        return old.graph.load(request.sizes) <= old.graph.load(old.sizes)
-    return old.plan.peak * old.growth <= room.peak * (LEAN_GROWTH if is_dynamic else 1)
+    growth = old.growth
+    if old.is_lowest:  # a longer batch could be cut into more slices
+        growth = old.graph.load(request.sizes) / old.graph.load(old.sizes)
+        has_held = controller.plans.current and controller.plans.inherited is None
+        if growth <= (_AS_LEAN if has_held else 1):
+            return True
+    most = _AS_LEAN * room.peak * (LEAN_GROWTH if is_dynamic else 1)
+    return old.plan.peak * growth <= most
 
 
 def _share_of(controller: Controller, graph: StepGraph, old: Compile) -> Share | None:
@@ -55,17 +79,23 @@ def suits(
 ) -> bool:
     if old.graph.hands_over != graph.hands_over or old.is_for_larger_calls:
         return False
-    if old.has_share != graph.runs_share:
-        return False
     if old.has_share:
-        return _share_of(controller, graph, old) is not None
+        return graph.runs_share and _share_of(controller, graph, old) is not None
+    if graph.runs_share and _beyond_the_share(request, graph) is None:
+        return False
     return _suits_as_lean(request, controller, graph, old)
 
 
-def reuse(controller: Controller, graph: StepGraph, old: Compile) -> Compile:
+def reuse(
+    request: StepRequest, controller: Controller, graph: StepGraph, old: Compile
+) -> Compile:
     """``old``, which ``suits``, as a compile of ``graph``."""
-    graph.learn_from(old.graph)
     compile = dataclasses.replace(old, graph=graph, mix=None)
+    if graph.runs_share and not old.has_share:
+        mode: Any = TracingContext.get().fake_mode
+        mode.shape_env.evaluate_expr(_beyond_the_share(request, graph))
+        compile.is_for_larger_calls = True
+    graph.learn_from(old.graph)
     if not old.has_share:
         controller.lean.compiled(compile)
     elif old.growth == 1 and (share := _share_of(controller, graph, old)):
