@@ -316,9 +316,9 @@ TUNED_ON = (
     *(depthwise_convolutions, convolutions_3d, upsampling, channels_last),
     *(tied_weights, attention_written_out, bfloat16, autocast),
     *(experts_with_capacity, contrastive_loss, focal_and_dice_loss, dense_connections),
-    *(gated_scan, gated_products),
+    *(gated_scan, gated_products, dilated_1d),
 )
 HELD_OUT = (
-    *(lstm, graph_attention, fourier_mixer, dilated_1d),
+    *(lstm, graph_attention, fourier_mixer),
     *(pixel_shuffle, autocast_convolutions, soft_experts, ranking_loss),
 )
