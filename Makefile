@@ -15,13 +15,13 @@ test: patches $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 $(ARGS)
 
 test-models: $(VENV)/.has-models
-	$(MAKE) test ARGS=test/auto/test_libraries.py
+	$(MAKE) test ARGS="test/auto/test_libraries.py --all"
 
 test-releases: patches $(VENV)/.has-test
 	$(BIN)/python tools/check_releases.py $(RELEASES)
 	$(BIN)/python tools/check_patches.py
-	$(MAKE) test TORCH=$(firstword $(RELEASES))
-	$(MAKE) test TORCH=$(lastword $(RELEASES))
+	$(MAKE) test ARGS=--all TORCH=$(firstword $(RELEASES))
+	$(MAKE) test ARGS=--all TORCH=$(lastword $(RELEASES))
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

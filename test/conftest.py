@@ -26,6 +26,15 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--all"):
+        pytest.skip("slow: runs with --all")
+
+
 def pytest_collection():
     """Runs in each process that runs tests, before it imports any."""
     # The preload freezes torch's objects, or the collector would go through them again
@@ -59,6 +68,9 @@ def pytest_pyfunc_call(pyfuncitem):
 
     if reason := why_unavailable(device):
         pytest.skip(reason)
+    runs_once = pyfuncitem.get_closest_marker("only_on") or why_unavailable("sim")
+    if device == "cpu" and not runs_once and not pyfuncitem.config.getoption("--all"):
+        pytest.skip('runs on "sim", and with --all on the CPU too')
     test = functools.partial(pyfuncitem.obj, **arguments)
     run_isolated(test, device, ["pytest", "quick_kernels"])
     return True

@@ -111,7 +111,9 @@ def awkward_backwards(tuning):
 
 
 @pytest.mark.only_on("cpu")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 def test_gradients_that_cannot_be_handed_over(device, backend):
     want = awkward_backwards(Tuning(device, None, torch.optim.SGD))
     messages = set_limit(int(2.7 * SIZE))

@@ -15,6 +15,7 @@ def test_a_random_loop(device, seed):
 
 @needs_offloading
 @pytest.mark.only_on("sim")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", check_cuda.CHECKS)
 def test_a_check_for_a_real_card(device, name):
     measured, has_passed = check_cuda.CHECKS[name](device, "aot_eager")
