@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import gc
 import pickle
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -91,6 +94,28 @@ def test_what_cannot_be_traced_stays_eager_and_its_parts_are_compiled(device):
     lines, _ = lines_if_all_is_the_same(lambda: fit(device, stack(device, Untraceable)))
     assert len(lines) == 2 and "Untraceable stays eager, since Dynamo" in lines[1]
     assert "test_regions.py" in lines[1] and compiles() > 0
+
+
+@on_cpu
+def test_a_compile_that_failed_does_not_hold_its_callers_tensors(device):
+    def script():
+        model = stack(device, Untraceable, 1)
+
+        def call():
+            local = torch.ones(4, 16)
+            return model(local + 1).sum(), weakref.ref(local)
+
+        # What is in use at one collection grows old, and no later quick one frees it.
+        with mock.patch.object(gc, "collect"):
+            loss, local = call()
+        return loss, local() is None
+
+    gc.disable()
+    try:
+        lines, _ = lines_if_all_is_the_same(script)
+    finally:
+        gc.enable()
+    assert "Untraceable stays eager" in lines[-1]
 
 
 @on_cpu

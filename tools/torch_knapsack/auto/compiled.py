@@ -127,6 +127,8 @@ class OneGraph:
             if isinstance(cause, MemoryError | torch.OutOfMemoryError):
                 raise cause from None
             self._failure = _reason(cause)
+            # They form a cycle with this frame, which holds every caller's tensors.
+            error.__traceback__ = cause.__traceback__ = None
         finally:
             rate.note(self._graphs() > before)
         raise Uncompilable(self._failure)
