@@ -17,10 +17,12 @@ _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 class StandIn:
     def __init__(self) -> None:
-        self.updates: list[tuple[Tensor, Tensor, tuple[Any, ...]]] = []
+        self.updates: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
 
-    def update(self, keys: Tensor, values: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        self.updates.append((keys, values, rest))
+    def update(
+        self, keys: Tensor, values: Tensor, *rest: Any, **named: Any
+    ) -> tuple[Tensor, Tensor]:
+        self.updates.append(((keys, values, *rest), named))
         return keys.contiguous(), values.contiguous()
 
     def __getattr__(self, name: str) -> Any:

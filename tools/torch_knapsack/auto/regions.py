@@ -91,8 +91,8 @@ class Region:
             return self._run(module, arguments)
         for found, cache in caches.items():
             while found.updates:
-                keys, values, rest = found.updates.pop(0)
-                cache.update(keys, values, *rest)
+                update, named = found.updates.pop(0)
+                cache.update(*update, **named)
         if caches:
             result = mapped(
                 lambda v: caches[v] if isinstance(v, StandIn) else v, result
