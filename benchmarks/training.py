@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._functorch import config
@@ -49,6 +48,8 @@ class Run:
         self.ready_at = time.process_time()
 
     def llama(self, **changes: Any) -> Any:
+        import transformers
+
         shape = {**_SHAPE, "num_hidden_layers": self.args.layers, **changes}
         settings = transformers.LlamaConfig(**shape)
         return self.prepared(transformers.LlamaForCausalLM(settings))
@@ -79,6 +80,8 @@ class Run:
 
 def trainer(run: Run, vocabulary: int = VOCABULARY) -> None:
     """Padded batches of varying length."""
+    import transformers
+
     rng = random.Random(0)
     lengths = [rng.randint(32, LENGTH) for _ in range(BATCH * 4 * run.args.steps)]
     rows = [torch.randint(vocabulary, (length,)).tolist() for length in lengths]
@@ -129,6 +132,8 @@ def breaks(run: Run) -> None:
 
 
 def mixtral(run: Run) -> None:
+    import transformers
+
     shape = {**_SHAPE, "num_local_experts": 4}
     settings = transformers.MixtralConfig(**shape, experts_implementation="eager")
     model = run.prepared(transformers.MixtralForCausalLM(settings))
