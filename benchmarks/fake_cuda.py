@@ -42,6 +42,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 _stubs.install_device_guard()
 torch.autograd.set_multithreading_enabled(False)
 CAPABILITY = (9, 0)  # an H100's
+torch.cuda.get_device_capability = lambda *_: CAPABILITY  # type: ignore[assignment]
 _MODE = FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -87,7 +88,6 @@ def partition(
         config.patch(enable_autograd_cache=False, **settings),
         # This runs real kernels.
         torch._inductor.config.patch(joint_graph_constant_folding=False),
-        mock.patch.object(torch.cuda, "get_device_capability", lambda *_: CAPABILITY),
         # As if padding each matmul had been timed, and had won.
         mock.patch.object(pad_mm, has_triton, lambda *_: True),
         mock.patch.object(pad_mm, "get_cached_should_pad", lambda key: True),

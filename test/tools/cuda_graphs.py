@@ -25,6 +25,8 @@ from torch._inductor.fx_passes import pad_mm
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from benchmarks.compiling import lowest_limit
+
 
 LOWEST = {"activation_memory_budget_solver": "peak", "activation_memory_budget": 0.0}
 CASES = []
@@ -160,6 +162,18 @@ def a_sliced_head_in_bfloat16():
         )
         assert report["plan"]["peak_bytes"] < report["default_plan"]["peak_bytes"] / 6
         assert nodes(forward, "mm.dtype") and not nodes(backward, "mm")
+
+
+@CASES.append
+def a_refusal_counts_on_slicing_in_bfloat16():
+    x, w = tensors((4096, 64), (64, 8192))
+    with fake_cuda():
+        labels = torch.zeros(4096, dtype=torch.long)
+    head = torch.compile(
+        lambda: F.cross_entropy((x @ w).float(), labels), backend="aot_eager"
+    )
+    logits = 4096 * 8192 * 2
+    assert lowest_limit(head) < logits
 
 
 @CASES.append
