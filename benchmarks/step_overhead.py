@@ -33,9 +33,15 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    unwatched = mock.patch.object(hooks, "_controller", None)(
-        mock.patch.object(step_calls, "is_being_traced", lambda: True)(step)
-    )
+    def unwatched() -> None:
+        with (
+            # With a limit set, the optimizer's step would start a new controller.
+            config.patch(step_memory_limit=None),
+            mock.patch.object(hooks, "_controller", None),
+            mock.patch.object(step_calls, "is_being_traced", lambda: True),
+        ):
+            step()
+
     for _ in range(5):
         step()
     with torch.compiler.set_stance("fail_on_recompile"):
