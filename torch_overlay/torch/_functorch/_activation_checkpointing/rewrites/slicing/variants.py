@@ -9,13 +9,12 @@ from graphlib import TopologicalSorter
 from torch.fx import Graph, Node
 
 from ...graphs.names import module_name, op_name
-from ...graphs.nodes import is_tensor
 from ...graphs.planning_graph import PlanningGraph
 from ...graphs.sizes import Sizes
 from .builder import Builder
 from .normalize import normalize
 from .rewrite import shortest_slice, slice_bounds, unroll
-from .spans import keeps_its_place, Loop, MOST_SLICES, Span, SpanFinder
+from .spans import keeps_its_place, Loop, MOST_SLICES, results, Span, SpanFinder
 
 
 # Each variant's slices are _STEP times smaller than those of the one before. A variant
@@ -63,10 +62,10 @@ class SlicedVariant:
     reads_whole: bool = False
 
     def _describe(self, span: Span, count: int) -> dict[str, object]:
-        ops = [op for op in span.loops[0].rules if is_tensor(op)]
+        made = [node for op in span.loops[0].rules for node in results(op).values()]
         return {
-            "op": op_name(max(ops, key=self.sizes.bytes_of)),
-            "module": next(filter(None, map(module_name, ops)), ""),
+            "op": op_name(max(made, key=self.sizes.bytes_of)),
+            "module": next(filter(None, map(module_name, made)), ""),
             "bytes": span.largest,
             "length": self.sizes.of(span.length),
             "slices": count,
