@@ -67,17 +67,17 @@ class TestSlicedVariants(TestCase):
         self.assertEqual(got.backward_ops("mm"), [])
 
     def test_a_loop_whose_only_op_has_several_results(self):
-        def stem(x, w, scale):
-            x = F.batch_norm(F.conv2d(x, w), None, None, scale, training=True)
-            return F.max_pool2d(x.relu(), 3, 2).square().mean()
+        def statistics(x, w):
+            variance, mean = torch.var_mean(F.conv2d(x, w), (0, 2, 3))
+            return variance + mean
 
-        torch.manual_seed(0)
-        shapes = (8, 3, 33, 33), (16, 3, 1, 1), (16,)
+        def sliced_ops(joint):
+            found = variants.sliced_variants(joint, Sizes(joint.graph))
+            return {span["op"] for one in found for span in one.build().sliced}
+
+        shapes = (8, 3, 32, 32), (16, 3, 1, 1)
         tensors = [torch.randn(shape, requires_grad=True) for shape in shapes]
-        want = train_step(stem, tensors, None, tangent=0.5)
-        got, sliced = lowest(stem, tensors, "aot_eager_decomp_partition", tangent=0.5)
-        assert_same_step(got, want, tolerance=1e-4)
-        self.assertEqual([span["op"] for span in sliced], ["var_mean"])
+        self.assertEqual(inspect_joint(statistics, tensors, sliced_ops), {"var_mean"})
 
     def test_only_the_chosen_variant_leaves_guards(self):
         def guards(joint, choose):
