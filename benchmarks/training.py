@@ -231,20 +231,25 @@ def main() -> None:
     steps: list[tuple[int, int, float]] = []
 
     copied: list[int] = []
+    simulated: list[float] = []
     digests: list[str] = []
 
     def note(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         compiles = counters["aot_autograd"]["total"]  # those that trace
-        counts = sim.take_counts() if device is sim else (meter.take_peak(), 0)
-        peak, to_host = counts[:2]
+        counts = sim.take_counts() if device is sim else None
+        peak = counts.peak if counts else meter.take_peak()
         steps.append((peak, compiles, time.process_time()))
-        copied.append(to_host)
+        if counts:
+            copied.append(counts.bytes_to_host)
+            simulated.append(counts.seconds)
         if run.args.digest:
             digests.append(_digest(optimizer))
             device.take_peak()  # which also forgets the digest's own copies
 
     register_optimizer_step_post_hook(note)
     SCRIPTS[run.args.script](run)
+    if device is sim:
+        sim.check_for_races()
     if not distributed or dist.get_rank() == 0:
         peaks, compiles, times = zip(*steps)
         result = {
@@ -254,6 +259,7 @@ def main() -> None:
             "losses": run.losses,
             "compiles": compiles,
             "copied": copied,
+            "simulated_seconds": simulated,
             "digests": digests,
             "new_code": counters["inductor"]["fxgraph_cache_miss"],
         }

@@ -9,7 +9,8 @@ from pathlib import Path
 
 def built(source: Path, compiler: str, flags: Sequence[str]) -> Path:
     """Raises ``CalledProcessError``, with the compiler's output, or ``OSError``."""
-    key = zlib.crc32(source.read_bytes() + repr(flags).encode())
+    files = source, *sorted(source.parent.glob("*.h"))
+    key = zlib.crc32(b"".join(map(Path.read_bytes, files)) + repr(flags).encode())
     folder = Path(__file__).parents[2] / "build" / "devices"
     folder.mkdir(parents=True, exist_ok=True)
     library = folder / f"{source.stem}-{key:08x}.so"

@@ -75,7 +75,10 @@ def _child(pipe: Connection, function: Callable[..., Any], device: Device) -> No
     gc.set_threshold(20_000)  # a compile otherwise spends much of its time collecting
     try:
         device.open()
-        pipe.send((function(device), None))
+        result = function(device)
+        if device.name == "sim":
+            sim.check_for_races()
+        pipe.send((result, None))
     except BaseException:
         pipe.send((None, traceback.format_exc()))
 

@@ -4,9 +4,21 @@ Like a GPU, it has memory of its own, with statistics and ``OutOfMemoryError``; 
 backwards on a thread of its own; raises on mixed devices and on a freed storage; and
 has autocast, flash attention and ``foreach`` optimizers.
 
-Unlike one, it runs the CPU's kernels and does not count their temporaries, draws from
-the CPU's generator, and has no Inductor backend. Its streams do all work at once, so a
-missing wait goes unseen.
+It keeps a clock: the cores and each direction of the link work side by side, and a
+kernel takes the longer of its FLOPs' time and its bytes'. A kernel can use pinned
+memory in place, at the link's speed, and a matmul at a 32nd of that, which is an
+estimate. It counts a *race* when memory is used or freed with no wait after another
+stream's use of it.
+
+Unlike a GPU, it runs the CPU's kernels and does not count their temporaries, draws from
+the CPU's generator, and has no Inductor backend. Its host takes no time.
+
+These variables are read when it is loaded:
+
+SIM_CAP       The size of the device, in bytes.
+SIM_SCALE     Keep time as if each side of each matrix were this many times as long.
+SIM_TFLOPS    The rate of 16-bit matmuls: 100 by default.
+SIM_LINK_GBS  The rate of the link each way: 25 by default, as on PCIe 4.
 """
 
 import contextlib
@@ -33,7 +45,14 @@ class Counts(NamedTuple):
     peak: int
     bytes_to_host: int
     bytes_to_device: int
+    # The times that the host waited for the device.
     waits: int
+    races: int
+    # All pinned bytes so far, rounded and cached as by PyTorch's host allocator.
+    pinned: int
+    # How long the work would have taken, and how much of that a kernel was computing.
+    seconds: float
+    busy: float
 
 
 def build() -> Path:
@@ -94,9 +113,15 @@ def resize(cap: int | None) -> None:
 
 def take_counts() -> Counts:
     """Since the last call. The program under test cannot reset them."""
-    values = (ctypes.c_int64 * 4)()
+    values = (ctypes.c_double * 8)()
     _library().sim_counts(values)
-    return Counts(*values)
+    return Counts._make([*map(int, values[:6]), *values[6:]])
+
+
+def check_for_races() -> None:
+    """Raise if any was counted since the process started."""
+    if races := _library().sim_races():
+        raise RuntimeError(f"the simulated device counted {races} races; see stderr")
 
 
 def take_peak() -> int:
