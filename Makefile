@@ -4,18 +4,15 @@ RELEASES := 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-models test-releases lint patches clean check-cuda
+.PHONY: demo test test-releases lint patches clean check-cuda
 .PHONY: bench bench-peak bench-limits bench-steps bench-slicing bench-time bench-long-runs bench-moves
-.PHONY: bench-startup
+.PHONY: bench-startup bench-random-scripts
 
 demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
 
-test: patches $(VENV)/.has-test
+test: patches $(VENV)/.has-test $(VENV)/.has-models
 	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 $(ARGS)
-
-test-models: $(VENV)/.has-models
-	$(MAKE) test ARGS="test/auto/test_libraries.py --all"
 
 test-releases: patches $(VENV)/.has-test
 	$(BIN)/python tools/check_releases.py $(RELEASES)
@@ -55,6 +52,9 @@ bench-startup: patches $(VENV)/.has-bench $(VENV)/.has-models
 
 bench-long-runs: patches $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.long_runs $(ARGS)
+
+bench-random-scripts: patches $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.random_scripts $(ARGS)
 
 bench-slicing: patches $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.slicing $(ARGS)

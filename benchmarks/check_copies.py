@@ -5,11 +5,9 @@ import gc
 import time
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.step.link import link_of
 
 from .devices.isolated import Device
 
@@ -17,37 +15,10 @@ from .devices.isolated import Device
 TIMED_STEPS = 5
 
 
-def _hidden_share(device: Device, trial: Callable[[], float]) -> str:
-    """``trial`` times a step. It runs as it is, and then with each copy awaited."""
-    copy, seconds, sizes = (
-        type(link := link_of(torch.device(device.name, 0))).copy,
-        [],
-        [],
-    )
-
-    def awaited(self: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
-        torch.accelerator.synchronize()
-        start, transfer = time.perf_counter(), copy(self, target, source)
-        torch.accelerator.synchronize()
-        seconds.append(time.perf_counter() - start)
-        sizes.append(source.nbytes)
-        return transfer
-
-    beside = trial()
-    with mock.patch.object(type(link), "copy", awaited):
-        in_turn = trial()
-    copying = sum(seconds) / TIMED_STEPS
-    return (
-        f"{sum(sizes) / TIMED_STEPS / 2**20:.0f} MiB a step at "
-        f"{sum(sizes) / sum(seconds) / 1e9:.1f} GB/s, "
-        f"{min(max((in_turn - beside) / copying, 0), 1):.0%} of it hidden"
-    )
-
-
 def copies(
     width: int, rows: int, share: float, device: Device, backend: str
 ) -> tuple[str, bool]:
-    """Weights to the bit, the peak, and how much of the copying is hidden.
+    """Weights to the bit, the peak, and the time of a step.
 
     The sizes are for a card. ``share`` is that of eager mode's peak which the limit is.
     """
@@ -79,7 +50,7 @@ def copies(
         return (time.perf_counter() - start) / TIMED_STEPS
 
     step, weights = build(False)
-    timed()
+    free = timed()
     want, limit = weights(), int(share * device.take_peak())
     config.step_memory_limit = limit  # type: ignore[attr-defined]
     del step, weights
@@ -89,6 +60,9 @@ def copies(
     device.take_peak()
     timed()
     is_same = all(map(torch.equal, weights(), want))
-    hidden, peak = _hidden_share(device, timed), device.take_peak() / limit
+    slowdown, peak = timed() / free, device.take_peak() / limit
     bits = "the same bits" if is_same else "other bits"
-    return f"{bits}, peak {peak:.2f} of the limit, {hidden}", is_same and peak <= 1
+    return (
+        f"{bits}, peak {peak:.2f} of the limit, {slowdown:.1f} times as slow",
+        is_same and peak <= 1,
+    )

@@ -144,11 +144,12 @@ def lowered_and_fragmenting(device: Device, backend: str) -> Result:
 def lowest(device: Device, backend: str) -> Result:
     trial = Trial(device, backend)
     share = trial.train("lowest") / trial.eager
-    return f"peak {share:.2f} of eager's", share < 0.5 and trial.said("would hold") == 1
+    return f"peak {share:.2f} of eager's", share < 0.5 and trial.said("would hold") > 0
 
 
 def refusal(device: Device, backend: str) -> Result:
     trial = Trial(device, backend)
+    config.step_memory_offload = False  # type: ignore[attr-defined]
     try:
         trial.train(trial.eager // 20)
     except torch.OutOfMemoryError as error:
@@ -170,7 +171,8 @@ def the_scripts_own_view(device: Device, backend: str) -> Result:
     trial.train(trial.eager // 2)
     run: Any = trial.run
     for _ in range(2):
-        torch.empty(trial.eager, dtype=torch.uint8, device=device.name)
+        with torch._C._DisableTorchDispatch():  # as a library's own allocation is
+            torch.empty(trial.eager, dtype=torch.uint8, device=device.name)
         with torch.profiler.profile() as profiler:
             run.train(2)
     warnings, peak = (

@@ -1,4 +1,4 @@
-"""Scripts that train every parameter. None compiles, and none knows of the limit."""
+"""Scripts whose models are large beside their batches. None knows of the limit."""
 
 import tempfile
 from collections.abc import Callable
@@ -11,6 +11,9 @@ from .language_model import LanguageModel
 from .tutorials import checkpoint_each, logged, Options, trainer_arguments
 
 
+DEPTH = 32
+
+
 class Wide(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -18,6 +21,23 @@ class Wide(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.down(nn.functional.gelu(self.up(x)))
+
+
+class Lion(torch.optim.Optimizer):
+    """Stands for any optimizer from outside ``torch.optim``. It writes to ``.data``."""
+
+    def __init__(self, parameters: Any) -> None:
+        super().__init__(parameters, {"lr": 1e-4})
+
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                if "average" not in (state := self.state[p]):
+                    state["average"] = torch.zeros_like(p)
+                p.data.add_(
+                    state["average"].lerp(p.grad, 0.1).sign_(), alpha=-group["lr"]
+                )
+                state["average"].lerp_(p.grad, 0.01)
 
 
 def wide_model() -> nn.Sequential:
@@ -119,9 +139,99 @@ def _long_context(length: int) -> Callable[[Options], list[float]]:
     return script
 
 
+def small_llama() -> Any:
+    """32 blocks of width 128, with parameters far larger than their activations."""
+    import transformers
+
+    settings = transformers.LlamaConfig(
+        num_hidden_layers=DEPTH,
+        hidden_size=128,
+        intermediate_size=640,
+        num_attention_heads=2,
+        vocab_size=1000,
+        use_cache=False,
+    )
+    return transformers.LlamaForCausalLM(settings)
+
+
+def smollm2() -> Any:
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def _with_lora(model: Any) -> Any:
+    import peft
+
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    return peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules=attention))
+
+
+def _whole_job(
+    name: str, build: Callable[[], Any], kind: str
+) -> Callable[[Options], list[float]]:
+    def script(options: Options) -> list[float]:
+        """It trains, evaluates, generates, saves, and resumes with new objects."""
+        losses, device, micro_batches = [], options.device, 1 if kind == "lora" else 2
+
+        def loss_of(model: Any) -> Tensor:
+            tokens = torch.randint(model.config.vocab_size, (4, 64)).to(device)
+            return model(input_ids=tokens, labels=tokens).loss
+
+        def train(file: str, resumes: bool) -> None:
+            model = (
+                (_with_lora(build()) if kind == "lora" else build()).to(device).train()
+            )
+            if options.checkpoints:
+                model.gradient_checkpointing_enable({"use_reentrant": False})
+            trained = [p for p in model.parameters() if p.requires_grad]
+            optimizer = (
+                Lion(trained) if kind == "lion" else torch.optim.AdamW(trained, 1e-4)
+            )
+            if resumes:
+                saved = torch.load(file, map_location=device)
+                model.load_state_dict(saved["model"])
+                optimizer.load_state_dict(saved["optimizer"])
+                del saved
+            for _ in range(options.steps // 2):
+                for _ in range(micro_batches):
+                    (loss := loss_of(model)).backward()
+                nn.utils.clip_grad_norm_(trained, 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+            with torch.no_grad():
+                losses.append(loss_of(model.eval()).item())
+                start = torch.ones(1, 4, dtype=torch.long, device=device)
+                text = model.generate(input_ids=start, max_new_tokens=2, use_cache=True)
+                losses.append(text.sum().item())
+            if not resumes:
+                torch.save(
+                    {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
+                    file,
+                )
+
+        with tempfile.TemporaryDirectory() as folder:
+            for resumes in (False, True):
+                train(f"{folder}/saved.pt", resumes)
+        return losses
+
+    script.__name__ = f"{name}_{kind}"
+    return script
+
+
+JOBS = {
+    job.__name__: job
+    for job in (
+        *(_whole_job("llama", small_llama, kind) for kind in ("lora", "adamw", "lion")),
+        *(_whole_job("smollm2", smollm2, kind) for kind in ("lora", "adamw")),
+    )
+}
 FULL_TUNES: tuple[Callable[[Options], list[float]], ...] = (
     mostly_state,
     distilgpt2,
     smollm2_sft,
     *map(_long_context, (2048, 7 * 2048)),
+    *JOBS.values(),
 )

@@ -1,7 +1,7 @@
 """Training loops in which things change at random steps: ``make bench-long-runs``.
 
 Each runs on a device whose size is its limit. It has to finish with the losses of eager
-mode, or be refused in its first steps with a ``.lowest`` at which it then does.
+mode.
 """
 
 import argparse
@@ -26,13 +26,12 @@ torch_knapsack.activate()
 import torch  # noqa: E402
 from torch import nn, Tensor  # noqa: E402
 from torch._functorch import config  # noqa: E402
-from torch._functorch._activation_checkpointing.step_limit import StepLimitError  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from .devices.isolated import Device, run_isolated  # noqa: E402
 
 
-STEPS, FIRST_STEPS = 12, 3
+STEPS = 12
 # Each starts at some step. Those of the first row last for that step alone.
 ONCE = ("skip", "evaluate", "longer batch")
 EVENTS = (
@@ -51,6 +50,7 @@ class Loop(NamedTuple):
     # The step at which each starts.
     events: dict[str, int]
     # The limit, as a share of the way from per-block checkpointing's peak to eager's.
+    # Below 0, it is that share of checkpointing's peak less.
     tightness: float
     fragments: bool
 
@@ -181,40 +181,15 @@ def check(loop: Loop, device: Device, backend: str = "aot_eager") -> str:
     config.donated_buffer = "retain" not in loop.events  # or stock refuses a late one
     want = Run(loop, device, None).train()
     eager = device.take_peak()
-    # A limit that checkpointing by hand holds is one that some plan can hold. The rest
-    # is for the reserve, or for fragmentation.
     Run(loop, device, None, by_hand=True).train()
     least = device.take_peak() * (1.4 if loop.fragments else 1.1)
-
-    def train(limit: int) -> None:
-        device.resize(limit)
-        config.step_memory_limit = limit  # type: ignore[attr-defined]
-        run = Run(loop, device, backend)
-        try:
-            got = run.train()
-        except StepLimitError:
-            if run.step >= FIRST_STEPS + sum(
-                at <= run.step for at in loop.events.values()
-            ):
-                raise RuntimeError(f"refused at step {run.step}") from None
-            raise
-        torch.testing.assert_close(got, want, rtol=1e-4, atol=0)
-
-    if loop.tightness >= 0:
-        train(int(least + loop.tightness * max(eager - least, 0)))
-        return "finished"
-    # A refusal cannot foresee those events, so here they are there from the start.
-    loop = loop._replace(events={e: 0 for e in loop.events if e != "pile up"})
-    config.step_memory_limit = None  # type: ignore[attr-defined]
-    device.resize(None)
-    want = Run(loop, device, None).train()
-    try:
-        train(int(least * (1 + loop.tightness)))
-        return "finished below checkpointing's peak"
-    except StepLimitError as error:
-        lowest = error.lowest
-    train(lowest)
-    return "refused, and then finished"
+    span = max(eager - least, 0) if loop.tightness >= 0 else least
+    device.resize(limit := int(least + loop.tightness * span))
+    config.step_memory_limit = limit  # type: ignore[attr-defined]
+    torch.testing.assert_close(
+        Run(loop, device, backend).train(), want, rtol=1e-4, atol=0
+    )
+    return "finished"
 
 
 def main() -> int:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .common import markdown_table
-from .full_tunes import wide_model
-from .steps import train
+from .full_tunes import small_llama, smollm2, wide_model
+from .steps import simulated, train
 
 
 MIB = 2**20
@@ -22,6 +22,7 @@ class Work(NamedTuple):
     device: str
     steps: int
     limit: Callable[[], float]
+    backend: str | None = None
 
 
 @functools.cache
@@ -31,15 +32,25 @@ def unlimited(script: str, device: str, steps: int, *options: str) -> dict[str, 
     )
 
 
-def times_the_parameters(times: float) -> Work:
-    def limit() -> float:
-        return times * sum(p.nbytes for p in wide_model().parameters())
-
-    return Work("mostly_state", "sim", 10, limit)
+def times_the_parameters(times: float, build: Callable[[], Any]) -> Callable[[], float]:
+    return lambda: times * sum(p.nbytes for p in build().parameters())
 
 
 WORK = {
-    **{f"state-{times}": times_the_parameters(times) for times in (4.5, 3.3, 2.4)},
+    **{
+        f"state-{times}": Work(
+            "mostly_state", "sim", 10, times_the_parameters(times, wide_model)
+        )
+        for times in (4.5, 3.3, 2.4)
+    },
+    **{
+        name: Work(name, "sim", 6, times_the_parameters(0.4, build), "none")
+        for build, names in (
+            (small_llama, ("llama_lora", "llama_adamw", "llama_lion")),
+            (smollm2, ("smollm2_lora", "smollm2_adamw")),
+        )
+        for name in names
+    },
     "distilgpt2": Work("distilgpt2", "cpu", 4, lambda: 1100 * MIB),
     "smollm2": Work(
         "smollm2_sft",
@@ -57,14 +68,14 @@ WORK = {
 
 
 def measure(name: str) -> list[str]:
-    script, device, steps, limit_of = WORK[name]
+    script, device, steps, limit_of, backend = WORK[name]
     limit, free = int(limit_of()), unlimited(script, device, steps)
     options = "--device", device, "--steps", str(steps), "--digest"
-    result = train(script, *options, limit=limit)
+    result = train(script, *options, limit=limit, backend=backend)
     print(name, *result.get("said", [result.get("failure")]), sep="\n", file=sys.stderr)
     cells = [name, *(f"{size / MIB:.1f}" for size in (max(free["peaks"]), limit))]
     if "failure" in result:
-        return [*cells, "failed", "", "", ""]
+        return [*cells, "failed", *[""] * 4]
     drift = max(abs(a / b - 1) for a, b in zip(result["losses"], free["losses"]))
     return [
         *cells,
@@ -72,6 +83,9 @@ def measure(name: str) -> list[str]:
         f"{result['copied'][-1] / MIB:.1f}" if device == "sim" else "",
         "the same" if result["digests"] == free["digests"] else "differ",
         f"{drift:.0e}",
+        simulated(result, unlimited(script, device, steps, "--checkpoint"))
+        if device == "sim"
+        else "",
     ]
 
 
@@ -80,7 +94,12 @@ def main() -> int:
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     rows = list(map(measure, parser.parse_args().work))
     header = ["Work", "No limit, MiB", "Limit", "Peak", "Sent in the last step"]
-    print(markdown_table([*header, "Parameters' bits", "Losses differ by"], rows))
+    header += [
+        "Parameters' bits",
+        "Losses differ by",
+        "Simulated step, and / checkpointing's",
+    ]
+    print(markdown_table(header, rows))
     return any("failed" in row for row in rows)
 
 

@@ -27,9 +27,7 @@ class Rival(NamedTuple):
 def run(rival: Rival, backend: str, limit: int) -> dict[str, Any]:
     options = ["--layers", str(rival.layers), "--backend", backend]
     options += [] if rival.compiles else ["--eager"]
-    result = train(
-        "trainer", *options, limit=limit if rival.has_limit else None, backend=backend
-    )
+    result = train("trainer", *options, limit=limit if rival.has_limit else None)
     if "failure" in result or (rival.has_limit and result["redone"] == "-"):
         sys.exit(f"{rival} has not settled:\n{result}")
     return result

@@ -37,11 +37,12 @@ CPU_ONLY = (*DISTRIBUTED, "diffusion")
 
 
 def train(
-    script: str, *options: str, limit: int | None = None, backend: str = "aot_eager"
+    script: str, *options: str, limit: int | None = None, backend: str | None = None
 ) -> dict[str, Any]:
     """What the script printed, with the line that the limit logged or its refusal."""
     command = [sys.executable, "-m", "torch_knapsack", "run"]
-    command += ["--limit", str(limit), "--compile", backend] if limit else []
+    command += ["--limit", str(limit)] if limit else []
+    command += ["--compile", backend] if backend else []
     command += ["--", "python"]
     if script in DISTRIBUTED:
         with socket.socket() as probe:
@@ -55,6 +56,7 @@ def train(
     cap = None if "sim" in options else limit
     env = {**os.environ, **meter.environment(cap), "GLOO_SOCKET_IFNAME": "lo"}
     env.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")  # each run makes its own plans
+    env.setdefault("SIM_SCALE", "32")
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if found := re.search(r"^RESULT (.*)", done.stdout, flags=re.M):
         shares = re.findall(r"redoing (\d+%)", done.stderr)
@@ -80,7 +82,8 @@ def under_one_budget(
 def measure(
     script: str, backend: str, factors: list[float], budgets: list[float], device: str
 ) -> list[dict[str, Any]]:
-    floor = max(train(script, "--device", device, "--checkpoint")["peaks"])
+    by_hand = train(script, "--device", device, "--checkpoint")
+    floor = max(by_hand["peaks"])
     free = train(script, "--device", device, "--backend", backend)
     rivals = [under_one_budget(script, backend, budget, device) for budget in budgets]
     results = []
@@ -100,6 +103,7 @@ def measure(
                 "factor": factor,
                 "limit": limit,
                 "free": free,
+                "rival": by_hand,
                 **result,
             }
         )
@@ -112,7 +116,7 @@ def row(result: dict[str, Any]) -> list[str]:
     cells = [result["script"], result["backend"], f"{result['factor']:g}"]
     cells += [f"{size / 2**20:.1f}" for size in (limit, max(free["peaks"]))]
     if "failure" in result:
-        return [*cells, "failed", *[""] * 6]
+        return [*cells, "failed", *[""] * 7]
     peaks = result["peaks"]
     drift = max(abs(a / b - 1) for a, b in zip(result["losses"], free["losses"]))
     return [
@@ -124,7 +128,19 @@ def row(result: dict[str, Any]) -> list[str]:
         f"{result['compiles'][-1]} / {free['compiles'][-1]}",
         str(result.get("new_code_on_restart", "")),
         f"{drift:.0e}",
+        simulated(result, result["rival"]),
     ]
+
+
+def simulated(result: dict[str, Any], rival: dict[str, Any]) -> str:
+    """The fastest step of the second half, in the simulated device's time."""
+    if not result["simulated_seconds"]:
+        return ""
+    ours, theirs = (
+        min(seconds[len(seconds) // 2 :])
+        for seconds in (result["simulated_seconds"], rival["simulated_seconds"])
+    )
+    return f"{ours:.2f} s, {ours / theirs:.2f}"
 
 
 def main() -> int:
@@ -167,6 +183,7 @@ def main() -> int:
         "Traces / with no limit",
         "New graphs on a restart",
         "Losses differ by",
+        "Simulated step, and / checkpointing's",
     ]
     print(markdown_table(header, list(map(row, results))))
     return any("failure" in result for result in results)

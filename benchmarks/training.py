@@ -197,7 +197,8 @@ def _digest(optimizer: torch.optim.Optimizer) -> str:
     digest = hashlib.sha256()
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            digest.update(parameter.detach().cpu().numpy())
+            # NumPy would keep the address of a parameter on the CPU for good.
+            digest.update(parameter.detach().to("cpu", copy=True).numpy())
     return digest.hexdigest()
 
 
@@ -244,7 +245,7 @@ def main() -> None:
             simulated.append(counts.seconds)
         if run.args.digest:
             digests.append(_digest(optimizer))
-            device.take_peak()  # which also forgets the digest's own copies
+            device.take_peak()  # which also forgets the digest's own copies and time
 
     register_optimizer_step_post_hook(note)
     SCRIPTS[run.args.script](run)

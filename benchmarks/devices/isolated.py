@@ -3,6 +3,7 @@
 Each process is forked from one that has imported torch, so it starts at once.
 """
 
+import faulthandler
 import functools
 import gc
 import multiprocessing
@@ -70,6 +71,7 @@ def why_unavailable(device: str) -> str | None:
 
 def _child(pipe: Connection, function: Callable[..., Any], device: Device) -> None:
     del os.environ["LD_PRELOAD"]  # compilers need no meter
+    faulthandler.enable()
     torch.set_num_threads(1)
     config.enable_autograd_cache = False  # each run makes its own plans
     gc.set_threshold(20_000)  # a compile otherwise spends much of its time collecting
@@ -101,6 +103,9 @@ def run_isolated(
     theirs.close()
     try:
         result, failure = ours.recv()
+    except EOFError:
+        child.join()
+        raise RuntimeError(f"the process died, with status {child.exitcode}") from None
     finally:
         child.kill()
         child.join()

@@ -4,7 +4,6 @@ import gc
 import importlib
 
 from torch._dynamo import lookup_backend, trace_rules
-from torch._functorch._activation_checkpointing.step import census
 
 
 # What a first compile imports and looks up.
@@ -20,7 +19,6 @@ for name in (
 lookup_backend("aot_eager")
 trace_rules.get_torch_obj_rule_map()
 
-# Nothing so far is a run's tensor, so no collection or census need go through it.
+# Nothing so far is a run's tensor, so no collection need go through it.
 gc.collect()
 gc.freeze()
-census._FROZEN_BY_PYTHON = gc.get_freeze_count()

@@ -35,7 +35,7 @@ def train(model, loss_of, steps=3):
     return torch.tensor(losses), {k: v.cpu() for k, v in model.state_dict().items()}
 
 
-def lines_if_all_is_the_same(script, limit="1GiB", capped=None):
+def lines_if_all_is_the_same(script, limit="1GiB", capped=None, backend=None):
     """The driver's lines, and the limit's. ``script`` returns what to compare.
 
     ``limit`` may be a function, which is called after the first run. It also becomes
@@ -48,7 +48,7 @@ def lines_if_all_is_the_same(script, limit="1GiB", capped=None):
     if capped is not None:
         capped.resize(limit)
     messages = set_limit(limit)
-    auto.install("aot_eager")
+    auto.install(backend)
     torch.manual_seed(0)
     with contextlib.redirect_stderr(io.StringIO()) as stderr:
         got = script(), torch.rand(1)

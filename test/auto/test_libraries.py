@@ -8,7 +8,7 @@ import importlib.util
 import pytest
 import torch
 from driving import lines_if_all_is_the_same, train
-from loops import compiles, complaints, MIB
+from loops import complaints, MIB
 
 from benchmarks import tutorials
 from benchmarks.steps import TUTORIALS
@@ -71,20 +71,4 @@ def test_a_model_with_its_defaults_trains_and_generates(device, build):
         return trained, text.tolist()
 
     lines, messages = lines_if_all_is_the_same(script, 6 * MIB, device)
-    assert "by region" in lines[0] and not any("eager," in line for line in lines)
-    assert complaints(messages) == []
-
-
-@needs("transformers")
-@pytest.mark.parametrize("build", [gpt2, llama])
-def test_blocks_that_fill_a_cache_share_one_graph(device, build):
-    import transformers
-
-    def script():
-        model = build(transformers).to(device.name)
-        ids = torch.randint(2048, (2, 16)).to(device.name)
-        cache = model.base_model(input_ids=ids).past_key_values
-        return [(layer.keys.cpu(), layer.values.cpu()) for layer in cache.layers]
-
-    lines_if_all_is_the_same(script)
-    assert 1 <= compiles() <= 2  # of three blocks, and perhaps the last norm
+    assert lines == [] and complaints(messages) == []

@@ -43,7 +43,7 @@ def compare(seeds, device):
         auto.install("none")
         length = length_that_eager_mode_allows(seed, device)
         expected = run(seed, device, length)[0]
-        auto.install("aot_eager")
+        auto.install()
         script, count = run(seed, device, length)
         deferred += count
         assert len(script.seen) == len(expected.seen)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 from ac_budget_utils import measured_peak
-from torch._functorch._activation_checkpointing.graphs.sizes import Sizes
+from torch._functorch._activation_checkpointing.graphs.sizes import Sizes, TensorSpec
 from torch._functorch._activation_checkpointing.kernels import workspace
 from torch._functorch._activation_checkpointing.kernels.calls import KernelCall
 from torch._functorch._activation_checkpointing.kernels.probe import (
@@ -106,6 +106,44 @@ class TestKernelWorkspace(TestCase):
         ):
             self.assertFalse(can_probe(call))
         self.assertTrue(can_probe(call))
+
+    def test_an_accelerator_runs_only_kernels_that_take_made_up_operands(self):
+        def is_probed(op, *args):
+            def on_cuda(value):
+                is_tensor = isinstance(value, TensorSpec)
+                return (
+                    value._replace(device=torch.device("cuda")) if is_tensor else value
+                )
+
+            with mock.patch.object(torch.cuda, "is_available", lambda: True):
+                return can_probe(call_of(op, *args).map(on_cuda))
+
+        x = torch.empty(2, 2, 64, 64)
+        for op in aten.sin, aten.bmm, aten._softmax, aten.logsumexp:
+            args = {aten.bmm: (x[0], x[0]), aten._softmax: (x, 1, False)}
+            self.assertTrue(
+                is_probed(op, *args.get(op, (x, 1)[: 1 + (op is aten.logsumexp)]))
+            )
+        # The real backward reads its seed on the host. The fake one is on the device.
+        seed, backward = (
+            torch.zeros((), dtype=torch.long),
+            aten._scaled_dot_product_efficient_attention_backward,
+        )
+        args = (
+            x,
+            x,
+            x,
+            x,
+            None,
+            x,
+            x[..., 0],
+            seed,
+            seed,
+            0.1,
+            [True, True, True, False],
+        )
+        self.assertFalse(is_probed(backward, *args))
+        self.assertFalse(is_probed(hungry, x))
 
     def test_an_embedding_is_timed_on_valid_indices(self):
         call = call_of(

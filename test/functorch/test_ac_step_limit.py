@@ -8,8 +8,7 @@ from ac_budget_utils import measured_peak
 from ac_planner_utils import planner_warnings
 from torch import nn
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.hooks import step as hooks
-from torch._functorch._activation_checkpointing.step.census import take_census
+from torch._functorch._activation_checkpointing.session import session
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -37,35 +36,28 @@ def train(backend):
 
 @config.patch(enable_autograd_cache=False)
 class TestStepLimit(TestCase):
-    def tearDown(self):
-        if hooks._controller is not None:
-            hooks._controller.observer.meter.stop()
-        hooks._controller = None
-        super().tearDown()
-
     def test_a_step_takes_less_and_trains_the_same(self):
         want, default = train("aot_eager")
         gc.collect()
         room = int(0.75 * default)
         # Other tests may have left tensors behind, which the limit counts too.
-        limit = take_census("cpu").total + room
+        with config.patch(step_memory_limit="1GiB"):
+            limit = session.current().pagers.of(torch.device("cpu")).level + room
         with config.patch(step_memory_limit=limit), planner_warnings() as messages:
             got, peak = train("aot_eager")
         self.assertEqual(got, want)
         self.assertTrue(0.7 * room < peak < room, (peak, room))
         self.assertRegex(messages[-1], r"planned a peak of .*, redoing \d+%")
 
-    def test_a_limit_that_had_no_effect(self):
-        start = (
+    def test_a_loop_in_which_no_step_ends(self):
+        code = (
             "import torch, torch._functorch.config as c; c.step_memory_limit = '1GB';"
+            "model = torch.compile(torch.nn.Linear(2, 2), backend='aot_eager');"
+            "model(torch.ones(2)).sum().backward()"
         )
-        call = (
-            "torch.compile(torch.nn.Linear(2, 2), backend='aot_eager')(torch.ones(2))"
-        )
-        for rest, remedy in (("", "torch.compile"), (call, "end_step")):
-            command = [sys.executable, "-c", start + rest]
-            result = subprocess.run(command, capture_output=True, text=True, check=True)
-            self.assertRegex(result.stderr, f"had no effect.*{remedy}")
+        command = [sys.executable, "-c", code]
+        result = subprocess.run(command, capture_output=True, text=True, check=True)
+        self.assertRegex(result.stderr, "no step was seen to end.*end_step")
 
 
 if __name__ == "__main__":

@@ -3,18 +3,17 @@ import pickle
 from collections import Counter
 
 from torch._functorch._activation_checkpointing.memory_model.plan import Footprint, Plan
-from torch._functorch._activation_checkpointing.step.choosing import plan_step
-from torch._functorch._activation_checkpointing.step.measured import (
+from torch._functorch._activation_checkpointing.plan.choosing import plan_step
+from torch._functorch._activation_checkpointing.plan.measured import (
     MeasuredStep,
     Moment,
     Sample,
 )
-from torch._functorch._activation_checkpointing.step.planning import (
+from torch._functorch._activation_checkpointing.plan.planning import (
     Evidence,
     Frontier,
 )
-from torch._functorch._activation_checkpointing.step.prices import LinkRates
-from torch._functorch._activation_checkpointing.step.sharing import Share
+from torch._functorch._activation_checkpointing.plan.sharing import Share
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -26,12 +25,12 @@ LEAN, MIDDLE, RICH = plan(0, 9), plan(5, 6), plan(20, 1)
 BLOCK = Frontier([LEAN, MIDDLE, RICH], Share(LEAN), forward_flops=8)
 
 
-def four_blocks(outside=100, movable=0, frontier=BLOCK, resident=60):
+def four_blocks(outside=100, frontier=BLOCK, resident=60):
     step = MeasuredStep(resident=60, calls=Counter(block=4))
     for waiting in range(4):
         for in_backward in (False, True):
             moment = Moment((("block", waiting),), "block", in_backward)
-            step.add(moment, Sample(outside, movable=movable, graph="block"))
+            step.add(moment, Sample(outside, graph="block"))
     return Evidence([step], {"block": frontier}, resident)
 
 
@@ -54,36 +53,19 @@ class TestStepPlanning(TestCase):
         larger = four_blocks(frontier=BLOCK._replace(load=1.5))
         self.assertEqual(self.chosen(larger, 0), (0, 130))
 
-    def test_offloading_comes_after_recomputing_and_moves_the_least(self):
-        evidence = four_blocks(movable=256)
-        self.assertEqual(plan_step(evidence, 366).moved(), 0)
-        tight = plan_step(evidence, 300)
-        self.assertEqual((tight.moved(), tight.shares["block"].plan), (66, LEAN))
+    def test_the_pager_gets_what_the_lowest_plan_leaves(self):
+        evidence = four_blocks()._replace(seconds_per_byte=10)
+        self.assertEqual(plan_step(evidence, 110).moved(), 0)
+        tight = plan_step(evidence, 90)
+        self.assertEqual((tight.moved(), tight.shares["block"].plan), (20, LEAN))
 
-    def test_state_is_parked_as_little_as_will_do(self):
-        evidence = four_blocks()._replace(state=40)
-        got = [plan_step(evidence, target) for target in (110, 95, 0)]
-        self.assertEqual(
-            [(p.parked, p.peak()) for p in got], [(0, 110), (15, 95), (40, 70)]
-        )
+    def test_it_pages_where_that_is_cheaper_than_recomputing(self):
+        def chosen(seconds_per_byte):
+            evidence = four_blocks()._replace(seconds_per_byte=seconds_per_byte)
+            found = plan_step(evidence, 150)
+            return found.shares["block"].plan, found.moved()
 
-    def test_state_is_parked_where_that_is_cheaper_than_recomputing(self):
-        def chosen(bandwidth):
-            link = LinkRates(bandwidth, overlaps=True)
-            found = plan_step(four_blocks()._replace(state=60, link=link), 150)
-            return found.shares["block"].plan, found.parked
-
-        self.assertEqual([chosen(1), chosen(100)], [(MIDDLE, 0), (RICH, 40)])
-
-    def test_what_calls_hold_moves_where_the_compute_hides_that(self):
-        def chosen(**rates):
-            evidence = four_blocks(frontier=BLOCK._replace(can_move=True))
-            found = plan_step(evidence._replace(link=LinkRates(**rates)), 150)
-            return found.shares["block"].plan, found.moved(), found.peak()
-
-        self.assertEqual(chosen(bandwidth=1, overlaps=True), (MIDDLE, 0, 130))
-        self.assertEqual(chosen(bandwidth=100, overlaps=True), (RICH, 40, 150))
-        self.assertLessEqual(chosen(bandwidth=100, overlaps=True, room=30)[1], 30)
+        self.assertEqual([chosen(1), chosen(0.01)], [(MIDDLE, 0), (RICH, 40)])
 
     def test_an_optimizer_steps_whole_only_where_there_is_room(self):
         evidence = four_blocks()
@@ -98,7 +80,7 @@ class TestStepPlanning(TestCase):
         self.assertEqual(self.chosen(four_blocks(frontier=frontier), 999)[0], 0)
 
     def test_all_of_it_can_be_saved(self):
-        evidence = four_blocks(frontier=BLOCK._replace(lean=LEAN))
+        evidence = four_blocks(frontier=BLOCK._replace(first=LEAN))
         want = plan_step(evidence, 175)
         self.assertEqual(want.shares["block"].mix.calls, 3)
         loaded, saved_plan = pickle.loads(pickle.dumps((evidence, want)))

@@ -3,8 +3,8 @@ import itertools
 import random
 
 from torch._functorch._activation_checkpointing.memory_model.plan import Footprint, Plan
-from torch._functorch._activation_checkpointing.step.measured import Moment
-from torch._functorch._activation_checkpointing.step.sharing import (
+from torch._functorch._activation_checkpointing.plan.measured import Moment
+from torch._functorch._activation_checkpointing.plan.sharing import (
     Outside,
     Share,
     Sharing,

@@ -2,22 +2,21 @@
 
 import gc
 import logging
+import random
 import re
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.step.blocks import CAN_OFFLOAD
+from torch._functorch._activation_checkpointing.session import session
 from torch.utils.checkpoint import checkpoint
+
+from benchmarks.random_scripts import snapshot
 
 
 KIB, MIB = 2**10, 2**20
-needs_offloading = pytest.mark.skipif(
-    not CAN_OFFLOAD, reason="needs SavedTensor.unpack_hook"
-)
 
 
 def compiled(function, **options):
@@ -190,10 +189,50 @@ def fill_the_device(device, limit):
     return set_limit(limit)
 
 
+def pager_of(device):
+    return session.current().pagers.of(torch.device(device.name))
+
+
+def is_evicted(tensor):
+    (page,) = session.current().pagers.of(tensor.device).pages_of([tensor])
+    return page.block is not None
+
+
+def crowd_out(device, size):
+    """Fill ``size`` bytes of the device for a moment, in parts that each fit."""
+    return len([torch.ones(size // 32, device=device.name) for _ in range(8)])
+
+
+def the_same_under_a_limit(device, script, limit, has_to_move=True):
+    """Run ``script`` with no limit, and then on a device of that size.
+
+    All that it returns has to be the same to the bit. ``limit`` may be a share of the
+    first run's peak. Returns the limit's messages.
+    """
+
+    def run():
+        torch.manual_seed(0)
+        random.seed(0)
+        return snapshot((script(), torch.rand(1), random.random()))
+
+    want = run()
+    peak = device.take_peak()
+    limit = int(limit * peak) if isinstance(limit, float) else limit
+    gc.collect()
+    device.resize(limit if isinstance(limit, int) else None)
+    messages = set_limit(limit)
+    assert run() == want
+    assert complaints(messages) == [] or limit == "lowest", messages
+    assert not has_to_move or pager_of(device).traffic
+    return messages
+
+
 def complaints(messages):
     """Those that a run with no trouble does not get."""
     return [
-        m for m in messages if not re.search("planned a peak|turned on|room unused", m)
+        m
+        for m in messages
+        if not re.search("planned a peak|turned on|room unused|as slow", m)
     ]
 
 

@@ -1,11 +1,15 @@
 """A compiled backward hands each gradient over as soon as it has computed it."""
 
+from functools import reduce
+
 import pytest
 import torch
-from loops import complaints, fill_the_device, set_limit
+import torch.distributed as dist
+from loops import compiled, complaints, fill_the_device, pager_of, set_limit
 from test_optimizers import SIZE, Tuning
-
-from torch_knapsack import auto
+from torch._functorch._activation_checkpointing.hooks import step as hooks
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 @pytest.mark.only_on("cpu")
@@ -13,23 +17,11 @@ def test_accumulation_does_not_hold_gradients_twice(device):
     options = {"kind": torch.optim.SGD, "lr": 10}
     want = Tuning(device, None, **options).steps(4, micro_batches=3).weights()
     messages = fill_the_device(device, int(2.5 * SIZE))
-    assert Tuning(device, "all", **options).steps(4, micro_batches=3).weights() == want
-    assert complaints(messages) == [] and "off the device" not in messages[-1]
-
-
-@pytest.mark.only_on("sim")
-def test_nor_does_it_in_a_script_that_compiles_nothing(device):
-    def weights():
-        tuning = Tuning(device, None, torch.optim.SGD)
-        # With no repeated blocks, it is compiled whole.
-        tuning.run = torch.nn.Sequential(*(m for block in tuning.model for m in block))
-        return tuning.steps(3, micro_batches=2).weights()
-
-    want = weights()
-    messages = fill_the_device(device, int(2.6 * SIZE))
-    auto.install("aot_eager")
-    assert weights() == want
-    assert complaints(messages) == [] and "planned a peak" in messages[-1]
+    tuning = Tuning(device, "all", **options).steps(4, micro_batches=3)
+    assert tuning.weights() == want
+    traffic = pager_of(device).traffic
+    tuning.steps(1, micro_batches=3)
+    assert complaints(messages) == [] and pager_of(device).traffic == traffic
 
 
 def late_and_uneven(tuning):
@@ -69,7 +61,7 @@ def stepping_in_backward(tuning):
         optimizers[param].zero_grad()
 
     handles = [param.register_post_accumulate_grad_hook(step) for param in optimizers]
-    for _ in range(4):
+    for _ in range(6):
         tuning.backward()
     for handle in handles:
         handle.remove()
@@ -83,13 +75,14 @@ def test_an_optimizer_that_steps_inside_the_backward(device):
     messages = fill_the_device(device, int(times * SIZE))
     assert stepping_in_backward(Tuning(device, "all")) == want
     assert complaints(messages) == []
-    assert ("off the device" in messages[-1]) == (times < 3)
+    planned = [message for message in messages if "planned a peak" in message]
+    assert ("off the device" in planned[-1]) == (times < 3)
 
 
 def awkward_backwards(tuning):
     """Each wants gradients that may not simply be added to ``.grad`` at once."""
     params, found = list(tuning.model.parameters()), []
-    tuning.steps(3, micro_batches=2)
+    tuning.steps(4, micro_batches=2)
 
     def loss():
         return tuning.run(torch.randn(8, 256, device=tuning.device.name)).sum()
@@ -120,4 +113,32 @@ def test_gradients_that_cannot_be_handed_over(device, backend):
     tuning = Tuning(device, None, torch.optim.SGD)
     tuning.run = torch.compile(tuning.model, backend=backend)
     torch.testing.assert_close(awkward_backwards(tuning), want)
-    assert "planned a peak" in messages[0]
+    assert any("planned a peak" in message for message in messages)
+
+
+@pytest.mark.only_on("sim")
+def test_ddp_that_was_built_on_a_side_stream_waits_for_a_gradient(device):
+    """Lightning builds it so. The device's race detector is what can fail here."""
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+    set_limit("lowest")
+    tuning = Tuning(device, None)
+    layers = list(tuning.model)
+    tuning.model.forward = compiled(lambda x: reduce(lambda x, m: m(x), layers, x))
+    torch.accelerator.synchronize()
+    with torch.Stream(device.name):
+        tuning.run = ddp = DistributedDataParallel(tuning.model, init_sync=False)
+
+    def read(_, bucket):
+        (future := torch.futures.Future()).set_result(bucket.buffer().mul_(1))
+        return future
+
+    ddp.register_comm_hook(None, read)
+    type(ddp.reducer)._rebuild_buckets = lambda _: False
+    torch._dynamo.config.optimize_ddp = False
+    torch.accelerator.synchronize()
+    for _ in range(4):
+        with ddp.no_sync():
+            tuning.backward()
+        tuning.steps(1)
+    assert any(graph.hands_over for graph in hooks.current().graphs.values())

@@ -10,11 +10,11 @@ import pytest
 import torch
 from loops import (
     assert_fills,
-    compiled,
     complaints,
     fill_the_device,
     MIB,
     mlps,
+    pager_of,
     set_limit,
     sgd,
     Training,
@@ -25,11 +25,11 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.hooks import step as step_hooks, waiting
+from torch._functorch._activation_checkpointing.memory.host import free_host_memory
 from torch._functorch._activation_checkpointing.peak_limit import (
     parse_peak_limit,
     PeakLimitError,
 )
-from torch._functorch._activation_checkpointing.step.allocator import free_host_memory
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.compilers import nop
 from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut
@@ -57,7 +57,9 @@ def test_an_allocator_that_the_user_has_set_up_is_left_to_fragment(device):
 def test_the_lowest_plans_and_the_limit_that_they_take(device):
     messages = set_limit("lowest")
     peak = Training(device).steps(3).peak()
-    limit = parse_peak_limit(re.search("A limit of '(.*)' would", messages[-1])[1])
+    limit = parse_peak_limit(
+        re.findall("A limit of '(.*?)' would", " ".join(messages))[-1]
+    )
     assert peak <= limit < 1.25 * peak and limit < 2 * MIB
     messages = fill_the_device(device, limit)
     Training(device).steps(4)
@@ -88,21 +90,28 @@ def refusal_of(train):
     return pickle.loads(pickle.dumps(caught.value))
 
 
-def test_a_limit_that_cannot_be_met_names_one_that_can(device):
-    messages = set_limit(MIB // 2)
-    error = refusal_of(lambda: Training(device).steps(3))
-    assert "over the step_memory_limit" in complaints(messages)[0]
-    for part in [
-        "parameters",
-        "gradients",
-        "optimizer.state",
-        "other.tensors",
-        "activations",
-    ]:
-        assert re.search(rf"\n  {part} +[\d.]+\w*B", str(error))
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("has_room", [True, False])
+def test_with_moves_off_a_refusal_names_a_limit_that_works(device, backend, has_room):
+    """An evaluation comes first, and the optimizer's state with the first update."""
+
+    def train():
+        training = Training(device, whole, backend)
+        with torch.no_grad():
+            training.loss(training.batch(2048))
+        return training.steps(4)
+
+    device.resize(None if has_room else MIB // 2)
+    set_limit(MIB // 2, step_memory_offload=False)
+    error = refusal_of(train)
+    assert "nothing may move. The largest: " in str(error)
+    assert has_room != bool(pager_of(device).traffic)
+    config.step_memory_limit = None
     messages = fill_the_device(device, error.lowest)
-    assert_fills(Training(device).steps(4).peak(), error.lowest, 0.3)
-    assert complaints(messages) == []
+    device.take_peak()
+    train()
+    assert_fills(device.take_peak(), error.lowest, 0.15)
+    assert complaints(messages) == [] and not pager_of(device).traffic
 
 
 def wide(device):
@@ -110,94 +119,102 @@ def wide(device):
     return nn.Sequential(*layers).to(device.name)
 
 
-@pytest.mark.parametrize(
-    ("size", "offloads"), [(1.5, True), (2.5, False), (3.5, False)]
-)
-def test_a_device_too_small_to_measure_a_step_on(device, size, offloads):
-    """It runs out in the first backward, or has no room for the optimizer's state."""
-    config.step_memory_offload = offloads
-
-    def train():
-        torch._dynamo.reset()
-        model = wide(device)
-        run, optimizer = compiled(model), torch.optim.AdamW(model.parameters())
-        for _ in range(4):
-            update(run(torch.randn(64, 256, device=device.name)).sum(), optimizer)
-
-    fill_the_device(device, int(size * MIB))
-    error = refusal_of(train)
-    assert "Shard them" in str(error) and "hrink the batch" not in str(error)
-    messages = fill_the_device(device, error.lowest)
-    device.take_peak()
-    train()
-    assert_fills(device.take_peak(), error.lowest, 0.35)
-    assert complaints(messages) == []
+def test_with_moves_off_a_script_that_never_trains_is_refused_too(device):
+    set_limit(MIB // 2, step_memory_offload=False)
+    model = wide(device)
+    with torch.no_grad():
+        error = refusal_of(
+            lambda: [model(torch.ones(256, device=device.name)) for _ in range(99)]
+        )
+    assert MIB < error.lowest < 1.2 * MIB
 
 
-def test_a_refusal_names_the_line_that_allocates(device):
+def test_the_line_on_slowness_names_what_is_large(device):
     def penalty(y):
-        return torch.cdist(y.detach(), y.detach()).max()
+        return (y.detach() @ y.detach().T).max()
 
-    def train():
-        for _ in range(3):
-            y = run(torch.randn(1024, 16, device=device.name))
-            update(y.sum() * penalty(y), optimizer)
-
-    set_limit(MIB)
-    model = mlps(device, 1)
-    run, optimizer = compiled(model), sgd(model)
-    assert re.search(r"MiB at .*test_limits.py:\d+, in penalty", str(refusal_of(train)))
-
-
-@pytest.mark.parametrize("has_room", [True, False])
-def test_the_lowest_limit_covers_an_evaluation_before_the_first_step(device, has_room):
-    def train():
-        training = Training(device, lambda compile, blocks: whole(compile, blocks[:1]))
-        with torch.no_grad():
-            training.loss(training.batch(4096))
-        training.steps(3)
-
-    set_limit(MIB // 2) if has_room else fill_the_device(device, 2 * MIB)
-    messages = fill_the_device(device, refusal_of(train).lowest)
-    train()
-    assert complaints(messages) == []
+    messages, model = fill_the_device(device, MIB), mlps(device, 1)
+    optimizer = sgd(model)
+    for _ in range(5):
+        y = model(torch.randn(1024, 16, device=device.name))
+        update(y.sum() * penalty(y), optimizer)
+    lines = [message for message in messages if "--max-slowdown" in message]
+    line = penalty.__code__.co_firstlineno + 1
+    assert (
+        len(lines) == 1
+        and f"4.00MiB of other tensors made at test_limits.py:{line}" in lines[0]
+    )
 
 
-def test_a_search_for_the_batch_size_starts_clean(device):
-    messages, model = fill_the_device(device, 8 * MIB), wide(device)
-    run = compiled(lambda x: model(x).square().mean())
-    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
-    refused = []
-    for rows in (6500, 5000, 3000):
+def test_a_model_that_only_generates_gets_that_line_too(device):
+    messages, model = fill_the_device(device, MIB // 2), wide(device)
+    with torch.no_grad():
+        for _ in range(40):
+            model(torch.ones(1024, 256, device=device.name))
+    assert sum("the model needs" in message for message in messages) == 1
+
+
+def test_with_room_nothing_moves_and_nothing_is_said(device):
+    peak = Training(device, backend=None).steps(2).peak()
+    messages = fill_the_device(device, int(1.1 * peak))
+    Training(device, backend=None).steps(3)
+    assert [message for message in messages if "turned on" not in message] == []
+    assert pager_of(device).link.host.reserved == 0
+
+
+@pytest.mark.only_on("sim")
+@pytest.mark.parametrize("sizes", [(8192, 4096, 256), (128, 256, 8192, 256)])
+def test_a_search_for_the_batch_size_stops_at_the_slowdown(device, sizes):
+    fill_the_device(device, 8 * MIB)
+    config.step_memory_max_slowdown, model = 1.2, wide(device)
+    optimizer, refused = torch.optim.AdamW(model.parameters()), []
+    for rows in sizes:
         try:
             optimizer.zero_grad()
-            for _ in range(4):
-                device.take_peak()
-                update(run(torch.randn(rows, 256, device=device.name)), optimizer)
+            for _ in range(3):
+                batch = {"size": (rows, 256), "device": device.name}
+                update(model(torch.randn(**batch)).square().mean(), optimizer)
         except torch.OutOfMemoryError as error:
             (text,) = error.args  # what accelerate and Lightning look at
             assert "CUDA out of memory." in text and "can't allocate memory" in text
-            assert isinstance(error, PeakLimitError)
+            assert isinstance(error, PeakLimitError) and "allows 1.2." in text
             refused.append(rows)
-    assert refused == [6500, 5000]
-    assert_fills(device.take_peak(), 8 * MIB, 0.2)
-    assert "planned a peak" in messages[-1]
+    assert refused == [rows for rows in sizes if rows > 256]
+
+
+@pytest.mark.only_on("sim")
+def test_a_run_that_has_got_going_is_not_ended_for_its_slowdown(device):
+    messages = fill_the_device(device, 8 * MIB)
+    config.step_memory_max_slowdown, model = 1.2, wide(device)
+    optimizer = sgd(model)
+    for rows in (*[128] * 12, 8192, 8192):
+        update(model(torch.randn(rows, 256, device=device.name)).sum(), optimizer)
+    assert "--max-slowdown" in messages[-1]
 
 
 @pytest.mark.only_on("cpu")
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_limit_that_cannot_act_says_so_after_the_first_step(device, is_compiled):
-    model = mlps(device, 1)
-    optimizer = None if is_compiled else sgd(model)
-    messages = set_limit("auto")
-    if is_compiled:
-        run = compiled(model)
-        run(torch.randn(8, 16)).sum().backward()
-        run(torch.randn(8, 16))
-    else:
-        update(model(torch.randn(8, 16)).sum(), optimizer)
-    (message,) = messages
-    assert ("end_step()" if is_compiled else "torch.compile") in message
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("step_memory_limit", 0.9, "step_memory_limit must be.*'auto'"),
+        ("step_memory_offload", "False", "must be True or False"),
+        ("step_memory_reserve", "5%", "step_memory_reserve must be"),
+        ("step_memory_reserve", 1, "step_memory_reserve must be"),
+        ("step_memory_max_slowdown", "50%", "such as 1.5 for 50% slower"),
+        ("step_memory_max_slowdown", 0.5, "from 1 up"),
+    ],
+)
+def test_a_setting_that_is_refused(device, name, value, cause):
+    set_limit(MIB)
+    with pytest.raises(RuntimeError, match=cause):
+        setattr(config, name, value)
+
+
+@pytest.mark.only_on("cpu")
+def test_a_share_of_an_accelerator_on_the_cpu(device):
+    set_limit("90%")
+    with pytest.raises(RuntimeError, match="'90%' is a share of an accelerator"):
+        Training(device, backend=None).step()
 
 
 @pytest.mark.only_on("cpu")
@@ -218,11 +235,11 @@ def test_a_long_compile_says_what_it_is_for(device):
         clock._due = 10**6
         return make_boxed_func(module)
 
-    set_limit(64 * MIB)
+    set_limit(8 * MIB)
     model = mlps(device, 2)
     backend = aot_autograd(fw_compiler=slow, bw_compiler=nop, partition_fn=min_cut)
     run, optimizer = torch.compile(model, backend=backend), sgd(model)
     for _ in range(3):
         update(run(torch.randn(4096, 16)).sum(), optimizer)
-    assert "first two steps" in seen[0] and "faster plans" in seen[-1]
+    assert "first plans" in seen[0] and "faster plans" in seen[-1]
     assert clock._stopped is None

@@ -1,19 +1,25 @@
-"""A few of the random loops of ``make bench-long-runs``, and ``make check-cuda``."""
+"""A few runs of the benchmarks that check values, and ``make check-cuda``."""
 
 import pytest
-from loops import needs_offloading
 
-from benchmarks import check_cuda, long_runs
+from benchmarks import check_cuda, long_runs, random_scripts
 
 
-@needs_offloading
 @pytest.mark.only_on("sim")
 @pytest.mark.parametrize("seed", [0, 1, 16, 155])
 def test_a_random_loop(device, seed):
-    assert "finished" in long_runs.check(long_runs.random_loop(seed), device)
+    assert long_runs.check(long_runs.random_loop(seed), device) == "finished"
 
 
-@needs_offloading
+@pytest.mark.only_on("cpu", "sim")
+@pytest.mark.parametrize("has_swap", [True, False])
+def test_random_scripts(device, has_swap):
+    first = 20 * has_swap + 40 * (device.name == "sim")
+    seeds = range(first, first + 10)
+    outcomes = [random_scripts.check(seed, device, has_swap) for seed in seeds]
+    assert outcomes.count("moved") > len(seeds) // 2
+
+
 @pytest.mark.only_on("sim")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", check_cuda.CHECKS)

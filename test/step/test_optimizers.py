@@ -4,22 +4,20 @@ import gc
 import math
 import pickle
 import tempfile
-from unittest import mock
 
 import pytest
 import torch
-from loops import compiled, complaints, fill_the_device, set_limit
+from loops import compiled, complaints, fill_the_device, pager_of, set_limit
 from torch import nn
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.step import link
-from torch._functorch._activation_checkpointing.step.errors import StepLimitError
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
 
 from benchmarks.devices import sim
-from torch_knapsack.auto import loading
+from benchmarks.full_tunes import Lion
+from benchmarks.random_scripts import snapshot
 
 
 # Of the parameters.
@@ -58,25 +56,38 @@ class Tuning:
         return self
 
     def weights(self):
-        return [p.detach().cpu().numpy().tobytes() for p in self.model.parameters()]
+        return snapshot(list(self.model.parameters()))
 
 
-@pytest.mark.parametrize(("times", "copied"), [(4.5, 0), (3.3, 0.6), (2.4, 1)])
-def test_the_least_is_copied_and_the_bits_are_the_same(device, times, copied):
+@pytest.mark.parametrize(("times", "copied"), [(4.5, 0), (3.3, 1.3), (2.4, 2.4)])
+def test_little_is_copied_and_the_bits_are_the_same(device, times, copied):
     want = Tuning(device, None).steps(5).weights()
     messages = fill_the_device(device, int(times * SIZE))
-    tuning = Tuning(device)
+    tuning = Tuning(device, None).steps(4)
     if device.name == "sim":
         sim.take_counts()
-    tuning.steps(5)
+    tuning.steps(1)
     if device.name == "sim":
-        assert sim.take_counts().bytes_to_host <= 5 * copied * 2 * SIZE
-    assert (
-        link.link_of(next(tuning.model.parameters()).device).held <= copied * 2 * SIZE
-    )
-    assert tuning.weights() == want
+        assert sim.take_counts().bytes_to_host <= copied * SIZE
+    assert bool(pager_of(device).traffic) == bool(copied)
+    assert tuning.weights() == want and complaints(messages) == []
+
+
+class Lookahead(torch.optim.AdamW):
+    def step(self):
+        super().step()
+
+
+def lion(parameters, foreach):
+    return Lion(parameters)
+
+
+@pytest.mark.parametrize("kind", [Lookahead, lion])
+def test_an_optimizer_that_is_not_known_fits_too(device, kind):
+    want = Tuning(device, None, kind).steps(3).weights()
+    messages = fill_the_device(device, int(0.4 * SIZE))
+    assert Tuning(device, None, kind).steps(3).weights() == want
     assert complaints(messages) == []
-    assert ("off the device" if copied else "in pieces") in messages[-1]
 
 
 def with_everything(tuning, file):
@@ -132,14 +143,13 @@ def test_a_checkpoint_that_is_loaded_onto_the_device_and_kept(device):
         torch.save(
             Tuning(device, None).steps(1).optimizer.state_dict(), path := file.name
         )
-        want, _ = train(Tuning(device, None))
+        want = train(Tuning(device, None))
         messages = fill_the_device(device, int(2.6 * SIZE))
-        loading.install()
-        got, on_the_host = train(Tuning(device))
-    assert got == want and on_the_host > 24 + 6 and complaints(messages) == []
+        got = train(Tuning(device))
+    assert got == want and complaints(messages) == []
 
 
-def test_parked_state_serves_once_the_limit_is_gone(device):
+def test_evicted_state_serves_once_the_limit_is_gone(device):
     want = Tuning(device, None).steps(5).weights()
     set_limit(int(2.6 * SIZE))
     tuning = Tuning(device).steps(3)
@@ -157,27 +167,3 @@ def test_the_state_is_made_within_the_limit_before_anything_is_compiled(device):
     set_optimizer_state_dict(tuning.model, tuning.optimizer, saved)
     del saved
     assert {s["step"].item() for s in tuning.steps(3).optimizer.state.values()} == {4}
-
-
-@pytest.mark.only_on("cpu")
-def test_a_refusal_says_why_an_optimizer_stays_whole(device):
-    class Lookahead(torch.optim.AdamW):
-        def step(self):
-            super().step()
-
-    set_limit(3 * SIZE)
-    with pytest.raises(StepLimitError, match="Lookahead steps whole.*is not known"):
-        Tuning(device, kind=Lookahead).steps(3)
-
-
-@pytest.mark.only_on("sim")
-def test_a_full_host_is_a_clear_error_that_changes_nothing(device):
-    set_limit(3 * SIZE)
-    tuning = Tuning(device)
-    want = tuning.weights()
-    with (
-        mock.patch.object(link, "free_host_memory", lambda: 1000),
-        pytest.raises(RuntimeError, match="optimizer state.*host has no room"),
-    ):
-        tuning.steps(1)
-    assert tuning.weights() == want and not any(tuning.optimizer.state.values())

@@ -12,7 +12,6 @@ from loops import (
     complaints,
     fill_the_device,
     KIB,
-    needs_offloading,
     one_by_one,
     set_limit,
     Training,
@@ -22,8 +21,6 @@ from loops import (
 )
 from torch._dynamo.utils import counters
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.hooks import step as step_hooks
-from torch._functorch._activation_checkpointing.step_limit import StepLimitError
 
 from benchmarks.devices.isolated import run_isolated, why_unavailable
 
@@ -111,11 +108,10 @@ def test_sizes_that_varied_are_dynamic_from_the_first_step(job):
     assert again.is_inherited and complaints(again.messages) == []
 
 
-def test_a_batch_past_the_plan_finds_its_lean_compile_in_the_cache(job):
+def test_a_batch_past_the_plan_needs_no_other_compile(job):
     rows = 1000, 900, 1024, 950, 980, 1100, 990, 1120, 940
     first, again = (job(train, layout=one_by_one, rows=rows) for _ in range(2))
-    assert again.is_inherited and again.hits == again.compiles == 2
-    assert again.peaks[5] < 0.85 * again.peaks[6] and again.peaks[7] < again.peaks[8]
+    assert again.is_inherited and again.hits == again.compiles == 1
     assert_same_training(again, first)
 
 
@@ -148,7 +144,7 @@ def with_wider_blocks(training):
         {"held": 700 * KIB},
         {"rows": (1300,) * 5},
         {"prepare": with_wider_blocks},
-        pytest.param({"layout": with_eager_blocks}, marks=needs_offloading),
+        {"layout": with_eager_blocks},
     ],
     ids=["held", "rows", "graph", "eager_code"],
 )
@@ -156,20 +152,9 @@ def test_a_plan_that_no_longer_fits_is_made_anew(job, change):
     job(train)
     changed = {"rows": (1024,) * 5, **change}
     stale, fresh = job(train, **changed), job(train, "--another-job", **changed)
-    assert not stale.is_inherited and "planned a peak" in stale.messages[-1]
+    assert not stale.is_inherited and "planned a peak" in "".join(stale.messages)
     assert stale.peaks[-1] == pytest.approx(fresh.peaks[-1], rel=0.02)
     assert_same_training(stale, fresh)
-
-
-def refused(device):
-    with pytest.raises(StepLimitError) as caught:
-        train(device, rows=(16 * 1024,))
-    return caught.value.lowest
-
-
-def test_a_stale_plan_does_not_get_in_the_way_of_a_refusal(job):
-    job(train)
-    assert job(refused) > LIMIT
 
 
 def reading(path, device, views="1", **options):
@@ -197,17 +182,6 @@ def test_what_counts_as_the_same_job(job, tmp_path):
     assert not is_inherited("--out", "runs/1")
     settings.write_text("views: 2")
     assert not is_inherited("--out", "runs/1")
-
-
-def dying(device):
-    train(device, rows=(1024,))
-
-
-def test_a_plan_that_has_not_held_for_two_steps_is_not_used_again(job):
-    job(train)
-    job(dying)
-    again = job(train)
-    assert not again.is_inherited and again.hits == again.compiles
 
 
 def test_damaged_files_are_misses(job, tmp_path):
@@ -250,22 +224,8 @@ def surprised_with_no_recompiles(device):
     return len(training.steps(2).losses), compiles()
 
 
-def test_a_job_that_forbids_recompiles_has_its_lean_compiles_in_every_run(job):
-    assert [job(surprised_with_no_recompiles) for _ in range(2)] == [(6, 2)] * 2
-
-
-def running_out_late(device):
-    train(device)
-    try:
-        torch.empty(2 * LIMIT, dtype=torch.uint8, device=device.name)
-    except torch.OutOfMemoryError as error:
-        sys.last_value = error
-    step_hooks._at_exit()
-
-
-def test_a_plan_under_which_the_device_ran_out_is_not_used_again(job):
-    job(running_out_late)
-    assert not job(train).is_inherited
+def test_a_job_that_forbids_recompiles_goes_on_in_every_run(job):
+    assert [job(surprised_with_no_recompiles) for _ in range(2)] == [(6, 2), (6, 1)]
 
 
 def retaining(device, backend, retains):

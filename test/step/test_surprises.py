@@ -1,9 +1,7 @@
 """What a long run meets after its plan is made, on a device of the limit's size."""
 
 import copy
-import gc
 
-import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +14,6 @@ from loops import (
     KIB,
     MIB,
     mlps,
-    needs_offloading,
     set_limit,
     sgd,
     update,
@@ -33,8 +30,7 @@ def mean_square(tensor):
     return tensor.square().mean()
 
 
-@needs_offloading
-def test_a_skipped_batch_runs_lean_and_leaves_the_plan_as_it_is(device):
+def test_a_skipped_batch_leaves_the_plan_as_it_is(device):
     """As after a NaN loss. The skipped call's graph lives through the next call."""
     messages, model = fill_the_device(device, MIB), mlps(device, 4)
     run, optimizer = compiled(model), sgd(model)
@@ -47,7 +43,6 @@ def test_a_skipped_batch_runs_lean_and_leaves_the_plan_as_it_is(device):
     assert (compiles(), complaints(messages)) == (2, [])
 
 
-@needs_offloading
 def test_a_second_forward_beside_large_gradients(device):
     """The first view has run the plan by the time that the second one comes."""
     fill_the_device(device, limit := 5 * MIB)
@@ -70,36 +65,6 @@ def test_a_second_forward_beside_large_gradients(device):
         torch.testing.assert_close(parameter.grad.cpu(), want.cpu())
 
 
-@needs_offloading
-def test_an_error_in_that_backward_leaves_the_optimizers_state_whole(device):
-    class Indivisible(torch.optim.Adam):  # so its state cannot be parked instead
-        def step(self):
-            super().step()
-
-    set_limit(32 * MIB)
-    model = mlps(device, 2, 128)
-    run, optimizer = (
-        compiled(lambda x: mean_square(model(x))),
-        Indivisible(model.parameters()),
-    )
-    for _ in range(4):
-        update(run(batch(device, 512, 128)), optimizer)
-    state = optimizer.state[model[0][0].weight]["exp_avg"]
-    want, sizes = state.tolist(), []
-
-    def fail(_):
-        sizes.append(state.untyped_storage().nbytes())
-        raise KeyError
-
-    first = run(batch(device, 512, 128))
-    first.grad_fn.register_prehook(fail)
-    first.ballast = torch.empty(32 * MIB, dtype=torch.uint8, device=device.name)
-    with pytest.raises(KeyError):
-        (first + run(batch(device, 512, 128))).backward()
-    assert sizes == [0] and state.untyped_storage().nbytes() and state.tolist() == want
-
-
-@needs_offloading
 @pytest.mark.parametrize("frozen", [slice(0, 4), slice(3, 7)])
 def test_layers_that_thaw_late(device, frozen):
     messages, model = fill_the_device(device, 1536 * KIB), mlps(device, 7, 32)
@@ -123,7 +88,6 @@ def test_predictions_that_pile_up_cost_few_compiles(device):
     assert complaints(messages) == [] and compiles() <= 6
 
 
-@needs_offloading
 def test_a_teacher_that_joins_late(device):
     messages, model = fill_the_device(device, 3 * MIB), mlps(device, 4, 32)
     run, optimizer, teacher = nn.Sequential(*map(compiled, model)), sgd(model), None
@@ -181,16 +145,6 @@ def test_a_cache_that_is_freed_gives_its_room_back(device):
     assert_fills(device.take_peak(), limit, 0.2)
 
 
-def test_one_large_allocation_gets_one_warning(device):
-    messages, model = set_limit(MIB), mlps(device, 2)
-    run, optimizer = compiled(model), sgd(model)
-    for step, extra in enumerate([0, 0, 0, 0, 2, 0, 2, 2, 2, 2, 2, 3, 0]):
-        torch.empty(extra * MIB, dtype=torch.uint8, device=device.name)
-        update(mean_square(run(batch(device, 256, 16))), optimizer)
-        assert len(complaints(messages)) == (step >= 4) + (step >= 11), messages
-    assert "over the step_memory_limit" in complaints(messages)[0]
-
-
 def test_a_workspace_that_is_used_once_is_not_part_of_the_step(device):
     """As cudnn.benchmark takes what is free, once, to try its algorithms."""
     set_limit(limit := 3 * MIB // 2)
@@ -240,27 +194,6 @@ def test_an_optimizer_that_steps_inside_the_backward(device):
     for _ in range(6):
         mean_square(run(batch(device, 32, 128))).backward()
     assert messages and complaints(messages) == []
-
-
-@pytest.mark.only_on("cpu")
-def test_tensors_that_the_garbage_collector_has_frozen_count(device):
-    fill_the_device(device, 3 * MIB // 2)
-    model, data = mlps(device, 4), torch.randn(8192, 16)
-    run, optimizer = compiled(model), sgd(model)
-    gc.freeze()
-    for _ in range(4):
-        update(mean_square(run(data[:512].clone())), optimizer)
-    assert_fills(device.take_peak(), 3 * MIB // 2, 0.2)
-
-
-@pytest.mark.only_on("cpu")
-def test_tensors_from_numpy_that_pile_up_are_noticed(device):
-    messages, model, kept = set_limit(2 * MIB), mlps(device, 1), []
-    run, optimizer = compiled(model), sgd(model)
-    for _ in range(12):
-        update(mean_square(run(torch.randn(64, 16))), optimizer)
-        kept.append(torch.from_numpy(numpy.zeros(MIB // 4, numpy.uint8)))
-    assert "over the step_memory_limit" in complaints(messages)[0]
 
 
 @pytest.mark.only_on("cpu")

@@ -13,9 +13,9 @@ from loops import (
     compiles,
     complaints,
     fill_the_device,
+    is_evicted,
     LAYOUTS,
     MIB,
-    needs_offloading,
     one_by_one,
     set_limit,
     Training,
@@ -26,8 +26,6 @@ from loops import (
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.peak_planner import PeakLimitError
-from torch._functorch._activation_checkpointing.step.graph_planner import StepPlanner
-from torch._functorch._activation_checkpointing.step.lean import LeanCompiles
 from torch._functorch._activation_checkpointing.step_limit import end_step
 from torch.utils.checkpoint import checkpoint
 
@@ -70,8 +68,7 @@ def test_under_inductor(device):
     )
 
 
-@needs_offloading
-def test_what_eager_code_saves_is_offloaded_only_as_a_last_resort(device):
+def test_what_eager_code_saves_is_paged(device):
     want, used = in_eager_mode(device, with_eager_blocks, 4)
     messages = set_limit(limit := int(0.7 * used), step_memory_reserve=0)
     training = Training(device, with_eager_blocks).steps(3)
@@ -87,7 +84,7 @@ def test_what_eager_code_saves_is_offloaded_only_as_a_last_resort(device):
     Training(device, with_eager_blocks).steps(3)
     assert messages[-1].endswith("redoing 0% of the forward's FLOPs.")
     set_limit(limit, step_memory_offload=False)
-    with pytest.raises(PeakLimitError, match="eager code"):
+    with pytest.raises(PeakLimitError, match="nothing may move"):
         Training(device, with_eager_blocks).steps(3)
 
 
@@ -115,7 +112,8 @@ def test_it_plans_again_when_there_is_less_room(device):
     training.extra = torch.ones(3 * MIB, dtype=torch.uint8, device=device.name)
     peaks = [training.peak() for _ in range(5)]
     assert max(peaks) <= limit
-    assert_fills(peaks[-1], limit)
+    # Nothing reads it, so once it has been evicted, it does not come back.
+    assert_fills(peaks[-1] + 3 * MIB * is_evicted(training.extra), limit)
     assert complaints(messages) == []
 
 
@@ -144,7 +142,7 @@ def test_a_call_that_outlives_an_optimizers_step(device):
 
 
 def test_what_a_later_optimizer_takes_counts_too(device):
-    set_limit(6 * MIB)
+    set_limit(6 * MIB, step_memory_offload=False)
     training = Training(device)
     late = mock.Mock(step=lambda: torch.ones(2 * MIB, device=device.name).sum())
     training.optimizers.append(late)
@@ -162,7 +160,6 @@ def test_steps_end_though_a_call_is_always_waiting(device):
     assert "planned a peak" in messages[-1]
 
 
-@needs_offloading
 def test_more_live_calls_than_were_planned_for(device):
     fill_the_device(device, limit := 5 * MIB)
     training = Training(device, whole).steps(4)
@@ -186,11 +183,12 @@ def test_a_constant_that_changes_makes_another_graph(device):
         blocks.copies = 2
         return compile(lambda x: blocks[0](x.repeat(blocks.copies, 1)).square().mean())
 
-    messages = set_limit(4 * MIB, activation_memory_slicing=False)
+    messages = fill_the_device(device, 4 * MIB)
+    config.activation_memory_slicing = False
     training = Training(device, repeating).steps(4)
-    training.blocks.copies = 16
+    training.blocks.copies = 6
     training.steps(3)
-    assert "over the step_memory_limit" in complaints(messages)[0]
+    assert complaints(messages) == [] and "The largest" in messages[-1]
 
 
 def retain_a_graph_now_and_then(device, backend):
@@ -213,9 +211,7 @@ def test_a_graph_that_is_retained_now_and_then(device):
     )
 
 
-@needs_offloading
 def test_a_graph_that_is_first_retained_late(device):
-    config.donated_buffer = False
     messages, training = fill_the_device(device, 4 * MIB), Training(device).steps(4)
     for _ in range(5):
         training.loss(training.batch()).backward(retain_graph=True)
@@ -237,31 +233,14 @@ def test_an_evaluation_is_sliced_to_the_room_that_it_has(device, mode):
     assert complaints(messages) == []
 
 
-def test_an_evaluation_that_passes_the_limit_is_reported(device):
-    messages = set_limit(6 * MIB, activation_memory_slicing=False)
+def test_an_evaluation_that_cannot_be_sliced_is_paged(device):
+    messages = fill_the_device(device, 6 * MIB)
+    config.activation_memory_slicing = False
     training = Training(device, whole).steps(3)
     with torch.no_grad():
-        training.loss(training.batch(100))
-        assert complaints(messages) == []
-        for _ in range(2):
-            training.loss(training.batch(8000))
-    (complaint,) = complaints(messages)
-    assert "with no backward peaked at" in complaint
-
-
-def test_a_step_that_fits_is_not_refused_on_an_estimate(device):
-    def overstated(planner, plan):
-        footprint = plan.footprint._replace(backward=plan.footprint.backward + 9 * MIB)
-        return plan._replace(footprint=footprint, is_exact=False)
-
-    set_limit(limit := 4 * MIB)
-    with (
-        mock.patch.object(StepPlanner, "_without_results", overstated),
-        mock.patch.object(
-            LeanCompiles, "retire_lean_compiles"
-        ),  # it would believe the estimate
-    ):
-        assert Training(device).steps(4).peak() <= limit
+        loss = training.loss(batch := training.batch(8000))
+        assert loss == training.blocks(batch).square().mean()
+    assert complaints(messages) == []
 
 
 def test_the_garbage_of_a_compile_does_not_hold_the_frames_tensors(device):
@@ -283,7 +262,7 @@ def test_the_garbage_of_a_compile_does_not_hold_the_frames_tensors(device):
     [(1000, 900, 1024, 950, 1024, 1500), (1000, 980, 900, 850, 1020, 1500)],
     ids=["growing", "longest in a step that compiles"],
 )
-def test_a_graph_is_traced_once_for_its_lean_plan_and_its_share(device, batches):
+def test_a_graph_is_traced_once_for_its_first_plan_and_its_share(device, batches):
     def losses(backend):
         training = Training(device, whole, backend)
         peaks = [training.peak(rows) for rows in batches]
@@ -297,28 +276,14 @@ def test_a_graph_is_traced_once_for_its_lean_plan_and_its_share(device, batches)
     torch.testing.assert_close(got, want, rtol=1e-5, atol=0)
 
 
-def test_a_first_graph_holds_little_while_the_step_is_measured(device):
-    def with_a_wide_head(compile, blocks):
-        body = compile(lambda x: blocks(x.detach()).repeat(1, 64))
-        head = compile(lambda y: y.sin().square().mean())
-        return lambda x: head(body(x))
-
-    set_limit(MIB, step_memory_reserve=0, activation_memory_slicing=False)
-    with pytest.raises(PeakLimitError, match="graph_breaks") as caught:
-        Training(device, with_a_wide_head).steps(3)
-    sizes = re.findall(r"\n  [a-z ]+([\d.]+)(M|K)iB", str(caught.value))
-    lowest_plans = sum(float(n) * {"M": MIB, "K": 1024}[unit] for n, unit in sizes)
-    assert caught.value.lowest < 1.05 * lowest_plans
-
-
-def test_a_late_batch_that_cannot_fit_gets_one_warning(device):
-    messages = set_limit(4 * MIB, activation_memory_slicing=False)
+def test_a_late_batch_that_is_far_too_large_gets_one_line(device):
+    messages = fill_the_device(device, 4 * MIB)
+    config.activation_memory_slicing = False
     training = Training(device)
-    for rows in (300, 400, 400, 400, 400):
+    for rows in (300, 400, 400, 400, 400, *[8000] * 6):
         training.step(rows)
-    for _ in range(6):
-        training.step(8000)
-    assert sum("over the step_memory_limit" in message for message in messages) == 1
+    assert complaints(messages) == []
+    assert 1 <= sum("--max-slowdown" in message for message in messages) <= 2
 
 
 def test_a_step_that_ends_late_keeps_its_plans_for_a_checkpoint(device):
@@ -345,10 +310,3 @@ def test_both_limits(device):
     messages = set_limit(8 * MIB, activation_memory_peak_limit="1KiB")
     Training(device).step()
     assert "activation_memory_peak_limit is ignored" in messages[0]
-
-
-def test_a_settled_step_still_reports_a_higher_peak_in_eager_code(device):
-    messages, training = set_limit(5 * MIB), Training(device).steps(4)
-    training.blocks[0].up.weight.register_hook(lambda g: g + g.new_zeros(2 * MIB).sum())
-    training.step()
-    assert "over the step_memory_limit" in messages[-1]

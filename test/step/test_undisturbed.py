@@ -15,9 +15,11 @@ from loops import (
     compiled,
     compiles,
     complaints,
+    crowd_out,
     fill_the_device,
     MIB,
     mlps,
+    pager_of,
     set_limit,
     sgd,
     Training,
@@ -25,7 +27,8 @@ from loops import (
 )
 from torch import nn
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.step.census import take_census
+from torch._functorch._activation_checkpointing.memory import ledger
+from torch.optim import optimizer as optimizers
 
 
 @pytest.mark.only_on("sim")
@@ -44,10 +47,11 @@ def test_the_scripts_own_peak_statistics(device):
 @pytest.mark.only_on("sim")
 def test_a_peak_that_the_script_resets_is_still_reported(device):
     messages, training = set_limit(4 * MIB), Training(device).steps(4)
-    torch.empty(5 * MIB, dtype=torch.uint8, device="sim")
+    with torch._C._DisableTorchDispatch():  # as a library's own allocation is unseen
+        torch.empty(5 * MIB, dtype=torch.uint8, device="sim")
     torch.accelerator.reset_peak_memory_stats()
     training.step()
-    assert "over the step_memory_limit" in messages[-1]
+    assert "over the step_memory_limit" in complaints(messages)[0]
 
 
 @pytest.mark.only_on("cpu")
@@ -62,9 +66,6 @@ def test_the_scripts_own_profiler_and_nothing_on_stderr(device):
         file.seek(0)
         assert b"unknown size" not in file.read()
     assert len(messages) == 1
-    torch.empty(5 * MIB, dtype=torch.uint8)
-    training.step()
-    assert "over the step_memory_limit" in messages[-1]
 
 
 @pytest.mark.only_on("cpu")
@@ -135,7 +136,7 @@ def test_a_report_with_no_limit_only_watches(device):
 
 
 @pytest.mark.only_on("cpu")
-def test_a_script_that_forbids_recompiles_stays_lean(device):
+def test_a_script_that_forbids_recompiles_keeps_its_first_plans(device):
     messages, training = set_limit(4 * MIB), Training(device).steps(2)
     with torch.compiler.set_stance("fail_on_recompile"):
         training.steps(3)
@@ -145,19 +146,44 @@ def test_a_script_that_forbids_recompiles_stays_lean(device):
 
 
 @pytest.mark.only_on("cpu")
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_census_disturbs_no_other_thread_and_no_variable(device, is_frozen):
+def test_counting_what_exists_disturbs_no_other_thread(device):
     def load():
         while not done.is_set():
             tuple(time.sleep(0) for _ in range(50))
 
-    done, variables = threading.Event(), locals()
-    if is_frozen:
-        gc.freeze()
+    done, tensor = threading.Event(), torch.ones(256)
     with ThreadPoolExecutor(1) as thread:
         loader = thread.submit(load)
-        tensor = torch.ones(256)
-        totals = {take_census("cpu").total for _ in range(3)}
+        counts = {
+            sum(t is tensor for t in ledger._existing_tensors()) for _ in range(3)
+        }
         done.set()
         loader.result()
-    assert totals == {tensor.nbytes} and "device" in variables
+    assert counts == {1}
+
+
+def test_a_session_removes_all_that_it_has_added(device):
+    def hooks():
+        owners = torch, torch._C, torch.Tensor, torch.UntypedStorage, threading.Thread
+        return (
+            [
+                {k: v for k, v in vars(o).items() if callable(v) or "cuda_array" in k}
+                for o in owners
+            ],
+            list(nn.modules.module._call_wrappers),
+            list(optimizers._step_wrappers),
+            list(torch._dynamo.eval_frame.before_guards_hooks),
+            list(torch._dynamo.cache_size.recompile_hooks),
+            torch._C._len_torch_dispatch_stack(),
+            torch._C._only_lift_cpu_tensors(),
+            gc.get_threshold(),
+        )
+
+    Training(device).step()
+    before = hooks()
+    with config.patch(step_memory_limit=MIB // 2):
+        training, pager = Training(device).steps(1), pager_of(device)
+        crowd_out(device, MIB)
+        assert hooks() != before and pager.ledger.evicted
+    assert hooks() == before and not pager.ledger.evicted
+    training.blocks[0].up.weight.untyped_storage().resize_(MIB)

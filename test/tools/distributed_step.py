@@ -233,14 +233,14 @@ def tuning(wrapper):
             optimizer.load_state_dict(optimizer.state_dict())
     peak = meter.take_peak()
     parts = (p.to_local() if isinstance(p, DTensor) else p for p in model.parameters())
-    return [part.detach().numpy().tobytes() for part in parts], peak
+    return [part.tolist() for part in parts], peak
 
 
 def check_scripts_that_do_not_compile():
     """The logits alone take more than the limit. This must come last."""
     eager = {wrapper: wrapped_training(wrapper) for wrapper in ("ddp", "fsdp2")}
     tuned = {wrapper: tuning(wrapper) for wrapper in eager}
-    auto.install("aot_eager")
+    auto.install()
     for wrapper, (want, eager_peak) in tuned.items():
         torch._dynamo.reset()
         with config.patch(step_memory_limit=(limit := int(0.75 * eager_peak))):

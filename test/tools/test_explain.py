@@ -71,7 +71,7 @@ def test_plan_only_stops_early_and_keeps_older_reports(explain, tmp_path):
 
 def test_scripts_with_nothing_to_report(explain):
     result = explain("print('hello')")
-    assert result.returncode == 0 and "compiled nothing" in result.stdout
+    assert result.returncode == 0 and "trained nothing" in result.stdout
     result = explain(
         "import torch; torch.compile(torch.sin, backend='aot_eager')(torch.ones(2))"
     )

@@ -28,13 +28,16 @@ ALLOWED = {
     "rewrites": "graphs",
     "peak": "warn peak_limit settings graphs constraints memory_model search kernels"
     " inductor rewrites",
-    "step": "warn peak_limit graphs memory_model search kernels peak",
-    "report": "warn peak_limit graphs memory_model peak step",
-    "hooks": "warn peak_limit settings graphs step report",
-    "planner": "settings graphs constraints inductor peak step report",
+    "memory": "warn peak_limit kernels",
+    "plan": "memory_model",
+    "units": "warn peak_limit graphs memory_model search peak memory plan",
+    "session": "peak_limit graphs memory units report",
+    "report": "warn peak_limit graphs memory_model peak memory plan units",
+    "hooks": "warn peak_limit settings graphs units session",
+    "planner": "settings graphs constraints inductor peak units report",
     # Where released names are imported from.
     "peak_planner": "peak_limit",
-    "step_limit": "step hooks",
+    "step_limit": "memory session",
 }
 
 
@@ -85,17 +88,31 @@ def test_the_overlay_imports_itself_by_relative_paths():
     assert not [line for line in lines if "_activation_checkpointing" in line]
 
 
+def test_the_pager_knows_nothing_of_the_compiler():
+    """Its patch is of use alone. The session only asks for a report, if wanted."""
+    (patch,) = (ROOT.parents[3] / "patches" / "src").glob("*-pager.txt")
+    own = re.findall(rf"^Adds: {PACKAGE}/(.*)", patch.read_text("utf-8"), re.M)
+    files = [f for f in FILES if str(f.relative_to(ROOT)).startswith(tuple(own))]
+    imports = {str(i.relative_to(ROOT)) for f in files for i in relative_imports(f)}
+    assert {
+        name
+        for name in imports
+        if not name.startswith(("memory/", "session/", "units/"))
+    } == {
+        *("warn", "peak_limit", "graphs/autograd_nodes", "kernels/cpu_events"),
+        "report/step_report",
+    }
+    assert not [name for name in imports if name.startswith("units/compiled")]
+
+
 def test_only_the_hooks_reach_into_dynamo():
     for file in FILES:
         text = file.read_text("utf-8")
         if re.search(r"_dynamo\.(config|eval_frame|guards)|register_optimizer", text):
-            assert part(file) == "hooks", file
+            assert part(file) == "hooks" or file.stem == "unseen", file
 
 
 def test_models_searches_and_step_plans_know_nothing_of_torch():
-    pure = [
-        ROOT / "step" / f"{name}.py" for name in ("measured", "sharing", "planning")
-    ]
     for file in FILES:
-        if file in pure or part(file) in ("memory_model", "search"):
+        if part(file) in ("memory_model", "search", "plan"):
             assert absolute_imports(file) == [], file

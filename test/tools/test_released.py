@@ -17,7 +17,7 @@ from torch_knapsack import cli
 
 
 ROOT = Path(__file__).parents[2]
-RELEASES = ["151827a", "8f3c226"]
+RELEASES = ["151827a", "8f3c226", "46adebd"]
 PACKAGE = "torch._functorch._activation_checkpointing"
 
 
@@ -46,7 +46,7 @@ def test_where_the_limits_names_are_imported_from():
 
     error = name("peak_limit", "PeakLimitError")
     assert name("peak_planner", "PeakLimitError") is error
-    refusal = name("step.planning", "StepLimitError")(2048, 4096)
+    refusal = name("step_limit", "StepLimitError")(2048, 4096)
     assert isinstance(refusal, error) and (refusal.limit, refusal.lowest) == (
         2048,
         4096,
@@ -69,6 +69,7 @@ def test_flags():
         "activation_memory_report_step": False,
         "activation_memory_slicing": True,
         "step_memory_limit": None,
+        "step_memory_max_slowdown": None,
         "step_memory_offload": True,
         "step_memory_reserve": None,
     }
@@ -96,12 +97,55 @@ def test_folders_of_mail_patches():
 
 @pytest.mark.parametrize(
     "file, line",
-    [("report_v1.json", "Default plan"), ("step_report_v1.json", "Measured peak")],
+    [
+        ("report_v1.json", "Default plan"),
+        ("step_report_v1.json", "Measured peak"),
+        ("step_report_46adebd.json", "parking optimizer state"),
+    ],
 )
 def test_a_report_that_a_release_wrote(tmp_path, capsys, file, line):
     copy = shutil.copy(Path(__file__).with_name(file), tmp_path)
     assert cli.main(["show", copy]) == 0
     assert line in capsys.readouterr().out
+
+
+# What the docs of 46adebd show, in one program.
+PROGRAM = """
+import torch_knapsack
+torch_knapsack.activate(limit="auto", compile="aot_eager")
+import torch
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.step_limit import (
+    end_step, StepLimitError
+)
+
+def train(model, optimizer, steps=3):
+    for _ in range(steps):
+        model(torch.ones(2048, 64)).square().mean().backward()
+        optimizer.step() if optimizer else end_step()
+    return "trained"
+
+blocks = (torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()) for _ in "abc")
+model = torch.nn.Sequential(*blocks)
+print(train(model, None))
+config.step_memory_limit, config.step_memory_reserve = "0.5MiB", 0.1
+config.step_memory_offload = False
+try:
+    train(model, torch.optim.AdamW(model.parameters()))
+except StepLimitError as error:
+    is_oom = isinstance(error, torch.OutOfMemoryError)
+    print(error.limit, error.lowest > error.limit, is_oom)
+    config.step_memory_limit = error.lowest
+model.zero_grad()
+print(train(model, torch.optim.AdamW(model.parameters())))
+"""
+
+
+def test_a_program_that_follows_the_released_docs(plain_env):
+    command = [sys.executable, "-c", PROGRAM]
+    result = subprocess.run(command, env=plain_env, capture_output=True, text=True)
+    assert result.stdout == "trained\n524288 True True\ntrained\n", result.stderr
+    assert "planned a peak" in result.stderr
 
 
 def everything_in(tree):
@@ -110,13 +154,18 @@ def everything_in(tree):
 
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("then", ["revert", "apply"])
-def test_a_tree_that_a_release_patched(tree, tmp_path, plain_env, release, then):
+def test_a_tree_that_a_release_patched(
+    tree, installed, tmp_path, plain_env, release, then
+):
     command = ["git", "archive", release, "tools", "patches"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the git history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(tmp_path / release, filter="data")
+    # 46adebd edits this file, and today's patches do not.
+    (tree / "torch/autograd").mkdir(exist_ok=True)
+    shutil.copy(installed.root / "torch/autograd/profiler.py", tree / "torch/autograd")
     wanted = {"revert": everything_in(tree)}
     assert cli.main(["apply", str(tree)]) == 0
     wanted["apply"] = everything_in(tree)

@@ -69,7 +69,7 @@ def test_a_cache_that_pythonpath_cannot_hold_is_refused(tool, tmp_path):
 def test_a_cache_under_a_tilde_and_one_that_lost_a_link(tool, tmp_path):
     env = {"TORCH_KNAPSACK_CACHE": "~/c", "HOME": str(tmp_path)}
     assert tool("run", "--", "true", env=env, cwd=tmp_path).returncode == 0
-    (link,) = tmp_path.glob("c/*/torch/nn")
+    (link,) = tmp_path.glob("c/*/torch/fx")
     link.unlink()
     assert tool("run", "--", "true", env=env, cwd=tmp_path).returncode == 0
     assert link.is_dir() and [path.name for path in tmp_path.iterdir()] == ["c"]
@@ -94,24 +94,41 @@ def test_a_limit_is_checked_before_the_command_starts(tool):
         assert (result.returncode, result.stdout) == (2, "") and hint in result.stderr
 
 
-def test_a_limit_that_nothing_came_under(tool):
-    result = tool(
-        "run", "--limit", "90%", "--", "sh", "-c", "echo $TORCH_STEP_MEMORY_LIMIT"
-    )
-    assert (result.returncode, result.stdout) == (0, "90%\n")
-    assert "had no effect" in result.stderr and "torch.compile" in result.stderr
-    assert tool("run", "--limit", "1GB", "--", "sh", "-c", "exit 7").returncode == 7
+def test_with_a_limit_too_it_becomes_the_command(tool, plain_env):
+    script = "echo $$ $TORCH_STEP_MEMORY_LIMIT $TORCH_STEP_MEMORY_MAX_SLOWDOWN; exit 7"
+    command = [sys.executable, "-m", "torch_knapsack", "run", "--limit", "90%"]
+    command += ["--max-slowdown", "1.5x", "--", "sh", "-c", script]
+    child = subprocess.Popen(command, env=plain_env, stdout=subprocess.PIPE, text=True)
+    assert (child.communicate()[0], child.returncode) == (f"{child.pid} 90% 1.5x\n", 7)
 
 
-IS_DRIVEN = "import torch; print(torch.nn.Module._compiled_call_impl is not None)"
+def test_a_slowdown_is_checked_before_the_command_starts(tool):
+    for options, hint in (
+        (["--limit", "1GiB", "--max-slowdown", "50%"], "1.5 for 50% slower"),
+        (["--max-slowdown", "2"], "without --limit"),
+    ):
+        result = tool("run", *options, "--", "echo", "started")
+        assert (result.returncode, result.stdout) == (2, "") and hint in result.stderr
 
 
-def test_a_limit_has_the_models_compiled_unless_that_is_turned_off(tool):
+# The number of wrappers around a module's call, and of compiled graphs.
+IS_DRIVEN = (
+    "import sys, torch; from torch import nn;"
+    "nn.Sequential(nn.Linear(2, 2), nn.Tanh())(torch.ones(2));"
+    "dynamo = sys.modules.get('torch._dynamo.utils');"
+    "graphs = dynamo.counters['stats']['unique_graphs'] if dynamo else 0;"
+    "print(len(nn.modules.module._call_wrappers), graphs)"
+)
+
+
+def test_a_limit_compiles_nothing_unless_that_is_asked_for(tool):
     def is_driven(*options):
         return tool("run", *options, "--", "python", "-c", IS_DRIVEN).stdout
 
-    assert is_driven("--limit", "1GiB") == "True\n"
-    assert is_driven("--limit", "1GiB", "--compile", "none") == is_driven() == "False\n"
+    assert is_driven() == "0 0\n"
+    assert is_driven("--limit", "1GiB") == "2 0\n"
+    assert is_driven("--limit", "1GiB", "--compile", "none") == "1 0\n"
+    assert is_driven("--limit", "1GiB", "--compile", "eager") == "2 1\n"
 
 
 def test_a_backend_is_checked_before_the_command_starts(tool):
@@ -125,7 +142,7 @@ def test_activate_with_a_limit(plain_env):
     code += "from torch._functorch import config; print(config.step_memory_limit)"
     command = [sys.executable, "-c", code]
     result = subprocess.run(command, env=plain_env, capture_output=True, text=True)
-    assert result.stdout == "True\n1GiB\n"
+    assert result.stdout == "2 0\n1GiB\n"
 
 
 def test_the_view_keeps_the_bytecode_that_pip_compiled(tool, installed, tmp_path):

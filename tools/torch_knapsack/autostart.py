@@ -17,7 +17,6 @@ from .shadow import add_to_import_path, cache_folder, publish
 
 
 COMPILE_VARIABLE = "TORCH_KNAPSACK_COMPILE"
-DEFAULT_BACKEND = "aot_eager"
 _FILES = {
     "METADATA": "Metadata-Version: 2.1\nName: torch-knapsack-start\nVersion: 1\n",
     "entry_points.txt": "[torch.backends]\nknapsack = torch_knapsack.auto:install\n",
@@ -36,23 +35,23 @@ def _build(folder: Path, package: Path) -> None:
         publish(draft, folder)
 
 
-def _check(backend: str) -> None:
+def _check(backend: str | None) -> None:
     """Asking torch takes seconds, so the usual names are taken on trust."""
-    if backend not in (DEFAULT_BACKEND, "inductor", "none"):
+    if backend not in (None, "aot_eager", "inductor", "none"):
         code = "import sys, torch._dynamo; torch._dynamo.lookup_backend(sys.argv[1])"
         command = [sys.executable, "-c", code, backend]
         if subprocess.run(command, capture_output=True).returncode:
             raise KnapsackError(
-                f"torch.compile has no backend {backend!r}; try {DEFAULT_BACKEND}, "
-                "inductor or none",
+                f"torch.compile has no backend {backend!r}; try aot_eager, inductor or "
+                "none",
                 2,
             )
 
 
-def drive_scripts(backend: str) -> None:
+def drive_scripts(backend: str | None) -> None:
     """From now on, an ``import torch`` here or in a child starts the driver."""
     _check(backend)
-    os.environ[COMPILE_VARIABLE] = backend
+    os.environ[COMPILE_VARIABLE] = backend or ""
     if backend == "none":
         return
     package = Path(__file__).resolve().parent

@@ -1,13 +1,14 @@
 """The ``torch-knapsack`` command line."""
 
 import argparse
+import os
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import explain, install, launch
-from .autostart import DEFAULT_BACKEND, drive_scripts
+from .autostart import drive_scripts
 from .errors import KnapsackError
 from .series import patch_files, series_for
 from .shadow import activate
@@ -79,8 +80,13 @@ def _parser() -> argparse.ArgumentParser:
         action.add_argument(
             "--compile",
             metavar="BACKEND",
-            help="how to compile a model that the script does not: a backend of "
-            f"torch.compile, or none (default: {DEFAULT_BACKEND} under --limit)",
+            help="also compile the blocks of a model that the script does not, with "
+            "this backend of torch.compile. With none, no logits are deferred either",
+        )
+        action.add_argument(
+            "--max-slowdown",
+            metavar="X",
+            help="refuse the first steps if the limit makes them over X times as slow",
         )
         action.add_argument(
             "command", nargs=argparse.REMAINDER, metavar="-- COMMAND..."
@@ -109,12 +115,10 @@ def _dispatch(args: argparse.Namespace) -> int:
         return explain.show(args.paths)
     if args.action in ("run", "explain"):
         command = args.command[1:] if args.command[:1] == ["--"] else args.command
-        backend = args.compile or ("none" if args.limit is None else DEFAULT_BACKEND)
-        if args.action == "run" and args.limit is not None:
-            return launch.run_with_limit(command, args.limit, backend)
-        drive_scripts(backend)
+        os.environ.update(launch.limit_variables(args.limit, args.max_slowdown))
+        drive_scripts(args.compile or ("none" if args.limit is None else None))
         if args.action == "explain":
-            return explain.explain(command, args.out, args.plan_only, args.limit)
+            return explain.explain(command, args.out, args.plan_only)
         return launch.run(command)
     print(getattr(install, args.action)(find_target(args.target)))
     return 0

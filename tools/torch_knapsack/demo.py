@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import nn, Tensor
 from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing import knapsack
-from torch._functorch._activation_checkpointing.step.census import take_census
+from torch._functorch._activation_checkpointing.memory.host import HostMemory
+from torch._functorch._activation_checkpointing.memory.ledger import Ledger
 
 from .measure import peak_bytes
 from .report import size_text
@@ -117,7 +118,9 @@ def whole_step(
         for _ in range(STEPS):
             step()
         gc.collect()
-        return take_census("cpu").total + peak_bytes(step), losses[-1]
+        ledger = Ledger(torch.device("cpu"), HostMemory())
+        ledger.add_existing()
+        return ledger.resident + peak_bytes(step), losses[-1]
 
 
 def within_a_limit(model: Transformer, tokens: Tensor) -> bool:

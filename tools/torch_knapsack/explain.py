@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .errors import KnapsackError
-from .launch import limit_variables, run_and_wait
+from .launch import run_and_wait
 from .report import load_report, printable, Report
 from .report_text import render, render_step
 
@@ -109,16 +109,12 @@ def show(paths: Sequence[Path]) -> int:
     return 0
 
 
-def explain(
-    command: Sequence[str], folder: Path, plan_only: bool, limit: str | None = None
-) -> int:
-    variables = limit_variables(limit)
+def explain(command: Sequence[str], folder: Path, plan_only: bool) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     earlier = set(folder.glob("graph*.json"))
     status = run_and_wait(
         command,
         {
-            **variables,
             "PARTITIONER_MEMORY_REPORT_STEP": str(int(not plan_only)),
             "PARTITIONER_MEMORY_REPORT_DIR": str(folder.resolve()),
             "PARTITIONER_MEMORY_EXIT_AFTER_REPORT": str(int(plan_only)),
@@ -147,9 +143,14 @@ def explain(
         )
     elif not compiled:
         print(
-            "torch-knapsack: the command compiled nothing, so there is nothing to "
-            "report. Pass --compile aot_eager, or wrap the model in torch.compile, "
-            "and run a step. A script that sets activation_memory_report_dir itself "
-            "keeps its reports there: see `torch-knapsack show`."
+            "torch-knapsack: the command "
+            + (
+                "compiled nothing, and --plan-only plans a compiled graph. Pass "
+                "--compile aot_eager, or wrap the model in torch.compile"
+                if plan_only
+                else "trained nothing, so there is nothing to report. Run a step"
+            )
+            + ". A script that sets activation_memory_report_dir itself keeps its "
+            "reports there: see `torch-knapsack show`."
         )
     return exit_status

@@ -5,13 +5,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from . import shadow
-from .autostart import DEFAULT_BACKEND, drive_scripts
+from .autostart import drive_scripts
 from .errors import KnapsackError
 from .install import patched_sources
 from .target import find_target
@@ -24,32 +22,46 @@ _FORWARDED = [
 ]
 
 
-def limit_variables(limit: str | None, name: str = "--limit") -> dict[str, str]:
+def limit_variables(
+    limit: str | None, max_slowdown: str | None = None, as_options: bool = True
+) -> dict[str, str]:
     """The environment for a step limit. It is checked now, before a model is loaded."""
+    names = ("--limit", "--max-slowdown") if as_options else ("limit", "max_slowdown")
     if limit is None:
+        if max_slowdown is not None:
+            raise KnapsackError(f"{names[1]} has no meaning without {names[0]}", 2)
         return {}
-    # The patches' own parser, which needs no torch.
+    # The patches' own parsers, which need no torch.
     path = "torch/_functorch/_activation_checkpointing/peak_limit.py"
-    parser: dict[str, Any] = {}
-    exec(patched_sources(find_target())[1][path], parser)
+    parsers: dict[str, Any] = {}
+    exec(patched_sources(find_target())[1][path], parsers)
+    variables = {"TORCH_STEP_MEMORY_LIMIT": limit}
     try:
-        parser["parse_step_limit"](limit, name)
+        parsers["parse_step_limit"](limit, names[0])
+        if max_slowdown is not None:
+            parsers["parse_slowdown"](max_slowdown, names[1])
+            variables["TORCH_STEP_MEMORY_MAX_SLOWDOWN"] = max_slowdown
     except RuntimeError as error:
         raise KnapsackError(str(error), 2) from error
-    return {"TORCH_STEP_MEMORY_LIMIT": limit}
+    return variables
 
 
-def activate(limit: str | int | None = None, compile: str = DEFAULT_BACKEND) -> None:
+def activate(
+    limit: str | int | None = None,
+    compile: str | None = None,
+    max_slowdown: float | None = None,
+) -> None:
     """Make ``import torch`` load the patched torch, here and in child processes.
 
     Call it before torch is imported. The installed files do not change. With a
-    ``limit``, it does what ``torch-knapsack run --limit --compile`` does.
+    ``limit``, it does what ``torch-knapsack run`` does with the same options.
 
     Raises:
         KnapsackError: An unpatched torch is already imported, or cannot be patched;
-            or ``limit`` is not a limit, or ``compile`` not a backend.
+            or an argument is not valid.
     """
-    variables = limit_variables(None if limit is None else str(limit), "limit")
+    texts = [None if value is None else str(value) for value in (limit, max_slowdown)]
+    variables = limit_variables(texts[0], texts[1], as_options=False)
     shadow.activate()
     if limit is None:
         return
@@ -60,6 +72,7 @@ def activate(limit: str | int | None = None, compile: str = DEFAULT_BACKEND) -> 
 
         from .auto import install
 
+        config.step_memory_max_slowdown = max_slowdown  # type: ignore[attr-defined]
         config.step_memory_limit = str(limit)  # type: ignore[attr-defined]
         install()
 
@@ -91,27 +104,6 @@ def run(command: Sequence[str]) -> int:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execvp(arguments[0], arguments)
-
-
-def run_with_limit(
-    command: Sequence[str], limit: str, backend: str = DEFAULT_BACKEND
-) -> int:
-    """Wait for ``command``, to say so if nothing in it came under the limit."""
-    variables = limit_variables(limit)
-    drive_scripts(backend)
-    with tempfile.TemporaryDirectory() as folder:
-        stamp = Path(folder, "planned")
-        status = run_and_wait(
-            command, {**variables, "TORCH_STEP_MEMORY_STAMP": str(stamp)}
-        )
-        if status == 0 and not stamp.exists():
-            print(
-                "torch-knapsack: --limit had no effect, since the command compiled no "
-                "graph with a backward. If it trains, its model must be an nn.Module, "
-                "or be wrapped in torch.compile with any backend but 'eager'.",
-                file=sys.stderr,
-            )
-    return status if status >= 0 else 128 - status
 
 
 def run_and_wait(command: Sequence[str], environment: Mapping[str, str]) -> int:

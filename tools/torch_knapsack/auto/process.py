@@ -2,13 +2,21 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
-from collections.abc import Iterator
-from typing import NamedTuple
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+from torch._functorch._activation_checkpointing.session import session
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+
+# Less than this share of the limit is paged at too little cost to be worth a compile.
+_LARGE = 1 / 16
+_numbers = itertools.count()
 
 
 @functools.cache
@@ -33,7 +41,10 @@ def is_transformed() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._get_tracing_state() is not None
-        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or (
+            "torch.fx" in sys.modules
+            and torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        )
         or is_in_torch_dispatch_mode()
     )
 
@@ -52,21 +63,33 @@ def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
-def limit_and_room(device: torch.device) -> tuple[float, float]:
-    """The bytes that plans may fill on ``device``, and how many of them are free."""
-    from torch._functorch._activation_checkpointing.hooks import step
-
-    return step.limit_and_room(device)
+def _pager_of(device: torch.device) -> Any:
+    return (current := session.current()) and current.pagers.of(device)
 
 
-def spare_room(device: torch.device) -> tuple[object, float | None]:
-    """What stands for the plan, and how many times over an eager call would fit now.
+def watch_writes(tensor: torch.Tensor, method: Callable[[], None]) -> bool:
+    """Have ``method`` called before the next write. False if one could go unseen."""
+    pager = _pager_of(tensor.device)
+    for page in pager.pages_of([tensor]) if pager else ():
+        if page.was_resizable and not (page.is_fixed or page.pins):
+            page.watch(method)
+            return True
+    return False
 
-    The latter is None unless the last steps went as planned.
-    """
-    from torch._functorch._activation_checkpointing.hooks import step
 
-    return step.spare_room(device)
+def would_be_paged(nbytes: int, device: torch.device) -> bool:
+    """Whether that many more bytes are too many for the room, and large beside it."""
+    if (pager := _pager_of(device)) is None or pager.policy.limit is None:
+        return False
+    if pager.policy.limit == "lowest":
+        return True
+    return nbytes > max(pager.target - pager.demand, _LARGE * pager.target)
+
+
+def with_its_own_code(function: Callable[..., Any]) -> types.FunctionType:
+    """Dynamo keeps graphs by code object, and what it knows of their sizes by name."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_numbers)}")
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
 class Autocast(NamedTuple):

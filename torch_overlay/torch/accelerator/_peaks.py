@@ -4,6 +4,7 @@ An allocator keeps one peak, and measuring a stretch of code means resetting it.
 peaks that ``take_peak`` clears are kept here, and ``memory_stats`` adds them back.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ class Peaks(NamedTuple):
 
 # By device: the cleared peaks by (statistic, pool), since the user's last reset.
 _cleared: dict[int, dict[tuple[str, str], int]] = {}
-# By device: the allocated peak that the user has reset since the last ``take_peak``.
+# By device: the allocated peak that was reset by others since the last ``take_peak``.
 _unread: dict[int, int] = {}
 
 
@@ -38,6 +39,20 @@ def take_peak(index: int) -> Peaks:
     )
     peak = max(allocated["peak"], _unread.pop(index, 0))
     return Peaks(allocated["current"], peak, reserved["peak"])
+
+
+def peak_of(run: Callable[[], Any], index: int) -> tuple[Any, int, int]:
+    """What ``run`` returns, the most bytes that it adds, and the bytes that it keeps.
+
+    The next ``take_peak`` still covers this stretch, and the one before it.
+    """
+    before, earlier, _ = take_peak(index)
+    try:
+        result = run()
+    finally:
+        after, peak, _ = take_peak(index)
+        _unread[index] = max(earlier, peak)
+    return result, peak - before, after - before
 
 
 def with_cleared_peaks(index: int, stats: dict[str, Any]) -> dict[str, Any]:

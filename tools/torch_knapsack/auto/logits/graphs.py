@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 from torch.nn import functional
 
-from ..process import Autocast, shares_memory, version_of
+from ..process import Autocast, shares_memory, version_of, would_be_paged
 from . import heads
 from .tensor import Deferred
 
@@ -38,6 +38,9 @@ _METHODS = {
     "view",
 }
 _FUNCTIONS = {operator.getitem, operator.mul, operator.truediv, torch.tanh}
+
+
+_deferred_linear = functools.partial(heads.linear, is_decided=True)
 
 
 def _value(node: object) -> Any:
@@ -110,13 +113,19 @@ class _Tail:
             if op.op == "call_method":
                 function = getattr(first, str(op.target))
             else:
-                target: Any = (
-                    heads.linear if op.target is functional.linear else op.target
-                )
+                is_head = op.target is functional.linear
+                target: Any = _deferred_linear if is_head else op.target
                 function = functools.partial(target, first)
             with torch.set_grad_enabled(has_gradient), autocast.restored():
                 known[op] = function(*rest, **kwargs)
         return [known[node] for node in self._outputs]
+
+
+def _most_bytes(module: GraphModule) -> int:
+    """About what a call would add if it kept every tensor, with a gradient for each."""
+    values = (v for node in module.graph.nodes if isinstance(v := _value(node), Tensor))
+    sizes = (v.numel() * v.element_size() for v in values if not v._is_view())
+    return 2 * sum(n if isinstance(n, int) else n.node.hint or 0 for n in sizes)
 
 
 def _tail_of(module: GraphModule) -> _Tail | None:
@@ -132,10 +141,13 @@ def _tail_of(module: GraphModule) -> _Tail | None:
     operands = [_value(op.args[0]) for op in ops if op.target is functional.linear]
     if not ops or any(shares_memory(_value(op), t) for op in ops for t in kept):
         return None
+    if not would_be_paged(_most_bytes(module), _value(ops[0]).device):
+        return None
     # The head's input is read after the graph, too.
     return None if any(map(version_of, operands)) else _Tail(module, ops)
 
 
+@functools.cache
 def install() -> None:
     call_user_compiler, wrap = OutputGraph.call_user_compiler, VariableBuilder._wrap
 

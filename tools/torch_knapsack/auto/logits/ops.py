@@ -10,8 +10,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 
-from ..nested import leaves, mapped
 from ..process import shares_memory
+from .nested import leaves, mapped
 from .recipes import Op
 
 

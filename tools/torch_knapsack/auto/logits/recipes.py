@@ -9,36 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..nested import leaves, mapped
-from ..process import Autocast, version_of
-
-
-class Leaf:
-    """An ordinary tensor that a recipe reads. Nothing else may change it."""
-
-    def __init__(self, tensor: Tensor, is_borrowed: bool = False) -> None:
-        self._tensor = tensor
-        self._version = version_of(tensor) if is_borrowed else None
-
-    @property
-    def tensor(self) -> Tensor:
-        if self._version not in (None, version_of(self._tensor)):
-            raise RuntimeError(
-                "torch-knapsack had put off computing the model's logits, and the "
-                "model then changed its head's weights within the same call. Run with "
-                "--compile none."
-            )
-        return self._tensor
-
-    def stop_borrowing(self) -> None:
-        if self._version == version_of(self._tensor):
-            self._tensor, self._version = private_copy(self._tensor, True), None
-
-
-def private_copy(tensor: Tensor, keeps_gradient: bool) -> Tensor:
-    """It is never an inference tensor, since a backward may have to save it."""
-    with torch.inference_mode(False), torch.set_grad_enabled(keeps_gradient):
-        return tensor.clone()
+from ..process import Autocast
+from .nested import leaves, mapped
+from .operands import Leaf, Original
 
 
 class Op(NamedTuple):
@@ -160,6 +133,8 @@ class Program:
         self._takes_shortcuts = takes_shortcuts
         self.inputs: list[Any] = []
         self.recipes: list[Recipe] = []
+        # By the index of each input that stands for one of the script's tensors.
+        self.originals: dict[int, Original] = {}
         self._steps: list[Step] = []
         self._places: dict[Recipe | Leaf, _Place] = {}
         self._add(recipe)
@@ -189,6 +164,8 @@ class Program:
             return self._places[value]
         if isinstance(value, Leaf):
             place = self._input(value.tensor)
+            if value.original is not None:
+                self.originals[place.index] = value.original
         elif self._takes_shortcuts and value.shortcut is not None:
             place = self._add(value.shortcut)
         else:

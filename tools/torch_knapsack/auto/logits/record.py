@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nested import leaves, mapped
 from ..process import (
     Autocast,
     has_saved_tensor_hooks,
     in_backward,
     is_transformed,
-    limit_and_room,
+    would_be_paged,
 )
+from .nested import leaves, mapped
+from .operands import Leaf
 from .ops import (
     is_constant,
     is_elementwise,
@@ -25,15 +26,15 @@ from .ops import (
     row_selection,
     target_of,
 )
-from .recipes import Leaf, Op, private_copy, Program, Recipe
+from .recipes import Op, Program, Recipe
 from .running import computed, plain_modes
 from .tensor import Deferred
 
 
 # A tensor counts as small if it has under this share of the logits' elements.
 _SMALL = 1 / 4
-# Logits under this share of the limit are not worth a compile.
-_WORTH_SLICING = 1 / 256
+# A loss holds about this many tensors of the logits' size at once.
+_COPIES = 4
 # A loop must not grow a recipe without end.
 _MOST_STEPS = 64
 
@@ -48,7 +49,7 @@ def may_defer() -> bool:
 
 
 def is_worth_slicing(nbytes: int, device: torch.device) -> bool:
-    return nbytes > limit_and_room(device)[0] * _WORTH_SLICING
+    return would_be_paged(_COPIES * nbytes, device)
 
 
 def _as_tuples(value: Any) -> Any:
@@ -70,9 +71,8 @@ def _recipe(op: Op, arguments: Any, copies: bool) -> Recipe:
             return value.recipe
         if not isinstance(value, Tensor):
             return value
-        if copies or value.is_inference():
-            value = private_copy(value, op.keeps_gradient)
-        return Leaf(value)
+        is_copied = copies or value.is_inference()
+        return Leaf.copy_of(value, op.keeps_gradient) if is_copied else Leaf(value)
 
     return Recipe(op, mapped(part, arguments))
 
@@ -158,9 +158,7 @@ def record(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if layout and is_put_off and (outcome.is_view or len(program.steps) < _MOST_STEPS):
         viewed = first if outcome.is_view else None
         return Deferred.of(recipe, layout, viewed, unread[0].hidden)
-    largest = max(part.nbytes for part in program.recipes)
-    largest = max([largest, *(t.nbytes for t in unread)])
-    return computed(recipe, not is_large and is_worth_slicing(largest, device))
+    return computed(recipe, compiles=not is_large)
 
 
 Deferred.recorder = staticmethod(record)

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch._activation_checkpointing.session import session
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..compiled import CompileRate, OneGraph, Uncompilable
 from ..process import Autocast, has_saved_tensor_hooks, say
-from ..replay import compiled_node_behind, gated
+from .compiled import CompileRate, OneGraph, Uncompilable
 from .recipes import Program, Recipe, run_steps, Step
+from .replay import compiled_node_behind, gated
 
 
 backend = "aot_eager"
@@ -25,6 +26,8 @@ def plain_modes(device: str, keeps_gradient: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(temporarily_clear_interpreter_stack())
         stack.enter_context(_disable_current_modes())
+        if (current := session.current()) is not None:
+            stack.enter_context(current.mode.in_this_thread())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(keeps_gradient))
         stack.enter_context(Autocast(device, None).restored())
@@ -45,6 +48,7 @@ class _Rerun:
             for index, recipe in enumerate(program.recipes)
             if recipe.anchor is not None
         }
+        self._originals = program.originals
         self.is_compiled = False
         # Of a result with several tensors, those that have a gradient.
         self.places: list[int] = []
@@ -54,15 +58,27 @@ class _Rerun:
             self._is_always_needed
             or (self.is_compiled and torch.is_grad_enabled())
             or any(watch.is_observed for watch in self._watches.values())
+            or any(original.is_edited() for original in self._originals.values())
         )
+
+    def release(self) -> None:
+        for original in self._originals.values():
+            original.release()
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         tensors = iter(inputs)
         values = [next(tensors) if value is None else value for value in self._inputs]
         pairs = zip(self._watches.items(), tensors)
         anchors = {i: anchor for (i, watch), anchor in pairs if watch.is_observed}
+        edited = {i: o for i, o in self._originals.items() if o.is_edited()}
+        for index, original in edited.items():
+            values[index] = original.as_it_was(values[index]).clone()
         with Autocast(inputs[0].device.type, None).restored():
             result = run_steps(self._steps, values, anchors)
+        # As in eager mode, the forward has read the old values, and the backward reads
+        # the new.
+        for index, original in edited.items():
+            values[index].data.copy_(original.edited)
         return [result[i] for i in self.places] if self.places else [result]
 
 

@@ -95,14 +95,17 @@ class Deferred(Tensor):
     _agreed: tuple[object, int]
     # Its value's history when it was read. A change with gradients off keeps that.
     _first_history: object
-    _keys: tuple[Any, Any]
+    _excluded_keys: Any
 
     @staticmethod
     def empty(layout: Layout) -> Deferred:
         shape, stride, dtype, device = layout
-        return Tensor._make_wrapper_subclass(
+        self = Tensor._make_wrapper_subclass(
             Deferred, shape, strides=stride, dtype=dtype, device=device
         )
+        # C++ that takes its address without asking gets an error, and not a crash.
+        torch._C._set_throw_on_mutable_data_ptr(self)
+        return self
 
     @staticmethod
     def of(
@@ -120,10 +123,7 @@ class Deferred(Tensor):
                 self = _Wrap.apply(recipe.anchor, layout)
             else:
                 self = Deferred.empty(layout)
-            self._keys = (
-                torch._C._dispatch_tls_local_include_set(),
-                torch._C._dispatch_tls_local_exclude_set(),
-            )
+            self._excluded_keys = torch._C._dispatch_tls_local_exclude_set()
         self.recipe, self.hidden, self._value = recipe, hidden, None
         self._viewed, self._views, self._agreed = viewed, [], (self._history(), 0)
         if viewed is not None:
@@ -171,7 +171,8 @@ class Deferred(Tensor):
         if self._value is not None and self._history() is self._agreed[0]:
             return
         # Under ``__torch_dispatch__``, autograd is switched off.
-        with torch._C._ForceDispatchKeyGuard(*self._keys):
+        included = torch._C._dispatch_tls_local_include_set()
+        with torch._C._ForceDispatchKeyGuard(included, self._excluded_keys):
             if self._value is None:
                 self._read()
             else:
@@ -292,6 +293,23 @@ def _gradients(outputs: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
     parts = [part for group in groups for part in group]
     found = iter(_on_values(torch.autograd.grad, (outputs, parts), kwargs))
     return tuple(_total([next(found) for _ in group]) for group in groups)
+
+
+def backward(function: Any, *args: Any, **kwargs: Any) -> None:
+    """``torch.autograd.backward``, whose ``inputs`` may be deferred."""
+    given = args[5] if len(args) > 5 else kwargs.get("inputs")
+    inputs = [given] if isinstance(given, Tensor) else given
+    if isinstance(inputs, list | tuple) and any(type(t) is Deferred for t in inputs):
+        groups = (t._observed() if type(t) is Deferred else [t] for t in inputs)
+        args, kwargs = (
+            args[:5],
+            {**kwargs, "inputs": [t for group in groups for t in group]},
+        )
+    function(*args, **kwargs)
+
+
+def with_values(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*(a.value if type(a) is Deferred else a for a in args), **kwargs)
 
 
 def _on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -64,6 +64,24 @@ def parse_step_limit(value: object, name: str) -> int | Fraction | str:
     return parse_size(value, name, allow_share=True)
 
 
+def parse_slowdown(value: object, name: str) -> float:
+    """How many times as long a step may take: a number, or text such as "1.5x"."""
+    text = (
+        str(value)
+        .strip()
+        .lower()
+        .removesuffix("x")
+        .removesuffix("\N{MULTIPLICATION SIGN}")
+    )
+    match = _SIZE.fullmatch(text.strip())
+    if match is None or match[2] or float(match[1]) < 1:
+        raise RuntimeError(
+            f"{name} must be how many times as long a step may take: a number from 1 "
+            f"up, such as 1.5 for 50% slower; got {value!r}."
+        )
+    return float(match[1])
+
+
 def format_peak_limit(size: int) -> str:
     """Three or four digits, rounded up: as a limit, the text still admits ``size``."""
     for unit in ("TiB", "GiB", "MiB", "KiB"):

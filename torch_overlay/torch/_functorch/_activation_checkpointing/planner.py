@@ -9,7 +9,7 @@ from .inductor.order import mark_passes
 from .peak.planner import PeakPlanner
 from .report.graph_report import GraphReport
 from .settings import Settings
-from .step.graph_planner import planner_for_the_step
+from .units.compiled.graph_planner import planner_for_the_step
 
 
 class Planner:

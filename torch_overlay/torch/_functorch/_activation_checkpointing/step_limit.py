@@ -1,7 +1,7 @@
 """What a training script may import for ``step_memory_limit``."""
 
-from .hooks.step import end_step
-from .step.planning import StepLimitError
+from .memory.errors import StepLimitError
+from .session.session import end_step
 
 
 __all__ = ["end_step", "StepLimitError"]

@@ -21,8 +21,8 @@ from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 
 from ..graphs.autograd_nodes import in_backward
 from ..graphs.joint import compiling_with_inductor
-from ..step.request import CompileRecord, current_request, StepRequest
-from ..step.reuse import reuse, suits
+from ..units.compiled.request import CompileRecord, current_request, StepRequest
+from ..units.compiled.reuse import reuse, suits
 from .dynamo import in_compiled_autograd
 from .eager_code import make_loadable
 from .restart import caches_are_on
@@ -151,7 +151,7 @@ def suitable_entries(candidates: Iterable[Any], folder: str) -> Iterator[Any]:
             donates = candidate[0].runtime_metadata.bw_donated_idxs
             if donates and not controller.plans.history.steps:
                 continue
-            if suits(request, controller, graph, record.compile):
+            if suits(controller, graph, record.compile):
                 request.offered = record
                 make_loadable(candidate[0])
                 yield candidate
@@ -163,4 +163,4 @@ def answer_from_the_cache(request: StepRequest) -> None:
         return
     if (controller := request.controller_for(record.facts.device)) is not None:
         graph = request.join(controller, record.facts)
-        request.answer = controller, reuse(request, controller, graph, record.compile)
+        request.answer = controller, reuse(controller, graph, record.compile)

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +12,14 @@ from torch._guards import CompileContext, TracingContext
 
 from ..graphs.autograd_nodes import in_backward
 from ..graphs.joint import compiling_with_inductor
-from ..step.graphs import Compile
-from ..step.request import current_request, StepRequest
+from ..units.compiled.graphs import Compile
+from ..units.compiled.request import current_request, StepRequest
 from . import autograd_cache, step
 from .calls import BoxedFunction, is_being_traced, SavingMode
 from .dynamo import guard_on
 from .eager_code import EagerCompiler
 from .peak import checking_calls, warn_of_cuda_graphs
-from .step_calls import current_sizes, watching_inference, watching_training
+from .step_calls import collecting_garbage, size_reader, watching_training
 from .traces import Trace
 
 
@@ -34,7 +32,7 @@ def _requesting(
 ) -> Iterator[StepRequest | None]:
     controller = step.current()
     # A backward may run on the device's own thread, which has a config of its own.
-    settings = dict(controller.settings) if controller and in_backward() else {}
+    settings = dict(step.settings) if controller and in_backward() else {}
     has_limit = settings.get("step_memory_limit", config.step_memory_limit) is not None
     if not (has_limit or settings or config.activation_memory_report_step):
         yield None
@@ -52,29 +50,28 @@ def _requesting(
         warn_of_cuda_graphs()
         if CompileContext.current_compile_id():
             step.clock.start()
-    if controller is not None:
-        controller.observer.read()
     # PyTorch stops donating buffers only if a graph's first backward retains it, and
     # the first backward of a recompile may fall on a step that does not. Only Inductor
     # has any use for them.
-    if step.retains_graphs() or (has_limit and not compiling_with_inductor()):
+    if has_limit and (step.retains_graphs() or not compiling_with_inductor()):
         settings.update(donated_buffer=False)
-    saving = SavingMode.current()
     request = StepRequest(
         has_limit=has_limit,
-        is_checkpointed=saving is SavingMode.CHECKPOINT,
-        is_hooked=saving is SavingMode.HOOKS,
+        is_checkpointed=SavingMode.current() is SavingMode.CHECKPOINT,
         controller_for=functools.cache(step.controller_for),
         environment=autograd_cache.kernel_environment(),
-        sizes=current_sizes(fake_args),
         may_use_the_cache=is_cached,
         may_keep_trace=is_plain,
     )
     token = current_request.set(request)
+    # Under the pager's setting, a constant would be copied to the device at each call.
+    lifts_on_cpu = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(False)
     try:
         with config.patch(settings):
             yield request
     finally:
+        torch._C._set_only_lift_cpu_tensors(lifts_on_cpu)
         current_request.reset(token)
 
 
@@ -104,13 +101,11 @@ def note_trace(
 
 
 def _guest_of(
-    lean: Compile, trace: Trace, fake_args: Sequence[object], is_cached: bool
+    first: Compile, trace: Trace, fake_args: Sequence[object], is_cached: bool
 ) -> tuple[BoxedFunction, Callable[[Sequence[Any]], bool]] | None:
     """None if Dynamo has to compile the share, which it then does at the next call."""
-    graph, wanted = lean.graph, lean.graph.shared_sizes or {}
-    # The planner's guards have to hold for the call that was traced.
-    largest = graph.with_headroom(wanted)
-    if in_backward() or any(n > largest.get(s, n) for s, n in lean.sizes.items()):
+    graph = first.graph
+    if in_backward():
         return None
     try:
         with trace.resumed(), _requesting(fake_args, lambda: is_cached) as request:
@@ -127,24 +122,31 @@ def _guest_of(
     if compile.graph is not graph or not compile.has_share:
         return None
     controller.compiled(compile)
-    lean.guest = compile
+    first.guest = compile
     return watching_training(function, fake_args, controller, compile), admits
 
 
 def _hosting(
-    run: BoxedFunction, lean: Compile, request: StepRequest, fake_args: Sequence[object]
+    run: BoxedFunction,
+    first: Compile,
+    request: StepRequest,
+    fake_args: Sequence[object],
 ) -> BoxedFunction:
-    """``run``, which is the ``lean`` compile, or its guest while that is current."""
+    """``run``, which is the ``first`` compile, or its guest while that is current."""
     traces, is_cached, guest = [request.trace], request.may_use_the_cache, None
-    lean.has_trace = True
+    first.has_trace, graph, read_sizes = True, first.graph, size_reader(fake_args)
+    # A call that is larger than its share was made for is better off with a low plan.
+    is_low = first.room < first.ample_room
 
     @functools.wraps(run)
     def call(args: list[Any]) -> Sequence[Any]:
         nonlocal guest
-        if lean.awaits_guest and not is_being_traced():
-            lean.has_trace = False
-            guest = _guest_of(lean, traces.pop(), fake_args, is_cached)
-        if guest and lean.guest and lean.guest.is_current and guest[1](args):
+        if first.awaits_guest and not is_being_traced():
+            first.has_trace = False
+            guest = _guest_of(first, traces.pop(), fake_args, is_cached)
+        if not (guest and first.guest and first.guest.is_current and guest[1](args)):
+            return run(args)
+        if not (is_low and graph.can_mix) or graph.is_within_share(read_sizes(args)):
             return guest[0](args)
         return run(args)
 
@@ -160,22 +162,14 @@ def watching_calls(
     if request is None:
         return compiled
     autograd_cache.answer_from_the_cache(request)
-    if request.answer is not None:
-        controller, compile = request.answer
-        controller.compiled(compile)
-        if request.has_limit and (compile_id := CompileContext.current_compile_id()):
-            compile.graph.frames.add(compile_id.frame_id)
-            guard_on(compile)
-        if stamp := os.environ.get("TORCH_STEP_MEMORY_STAMP"):  # for a launcher to find
-            Path(stamp).touch()
-        run = watching_training(compiled, fake_args, controller, compile)
-        if request.trace is None or compile.has_share or compile.is_for_larger_calls:
-            return run
-        return _hosting(run, compile, request, fake_args)
-    if request.inference is None:
-        return compiled
-    if (current := step.current()) is not None:
-        current.compiled(None)
-    if request.has_limit and CompileContext.current_compile_id():
-        guard_on(request.inference)
-    return watching_inference(compiled, fake_args, request.inference, step.current)
+    if request.answer is None:
+        return collecting_garbage(compiled)
+    controller, compile = request.answer
+    controller.compiled(compile)
+    if request.has_limit and (compile_id := CompileContext.current_compile_id()):
+        compile.graph.frames.add(compile_id.frame_id)
+        guard_on(compile)
+    run = watching_training(compiled, fake_args, controller, compile)
+    if request.trace is None or compile.has_share:
+        return run
+    return _hosting(run, compile, request, fake_args)

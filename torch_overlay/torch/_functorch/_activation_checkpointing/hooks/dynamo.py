@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..step.graphs import Compile, InferenceCompile, StepGraph
+from ..units.compiled.graphs import Compile, StepGraph
 from ..warn import warn_once
 
 
-def guard_on(compile: Compile | InferenceCompile) -> None:
+def guard_on(compile: Compile) -> None:
     """The frame that is being compiled will run only while ``compile`` takes calls."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, GlobalSource
@@ -38,10 +38,9 @@ def _copies(graph: StepGraph) -> int:
     That is one for each plan that Dynamo has compiled, and one more
     if the coming recompile is ours.
     """
-    current = [compile for compile in graph.compiles if compile.is_current]
-    is_ours = not current or (graph.growth and not any(c.admits_all for c in current))
+    is_ours = not any(compile.is_current for compile in graph.compiles)
     entries = set(graph.compiles) - {compile.guest for compile in graph.compiles}
-    return len({(c.plan, c.has_share) for c in entries}) + bool(is_ours)
+    return len({(c.plan, c.has_share) for c in entries}) + is_ours
 
 
 def allows_recompile(
@@ -49,7 +48,7 @@ def allows_recompile(
 ) -> bool:
     """Whether a frame may compile again, whatever Dynamo's limits say.
 
-    Past them Dynamo runs the frame eagerly, where no plan bounds its memory. So the
+    Past them Dynamo runs the frame eagerly, where nothing is recomputed. So the
     default ``recompile_limit`` is lifted, and one that the user has set counts only the
     user's own recompiles.
     """
@@ -66,9 +65,9 @@ def allows_recompile(
     ):
         return True
     for graph in graphs:  # nothing more will be compiled for them
-        graph.stay_lean()
+        graph.keep_first_compile()
     warn_once(
         "A compiled function has reached Dynamo's recompile limit. Its graphs keep "
-        "their lean plans, and calls that run eagerly can pass step_memory_limit."
+        "their first plans, and calls that run eagerly may be slowed by paging."
     )
     return False

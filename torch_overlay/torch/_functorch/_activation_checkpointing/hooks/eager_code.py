@@ -19,7 +19,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..step.request import current_request
+from ..units.compiled.request import current_request
 
 
 log = logging.getLogger(__name__)

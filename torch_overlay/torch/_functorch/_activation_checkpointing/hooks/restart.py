@@ -7,20 +7,30 @@ from typing import Any, NamedTuple
 import torch
 from torch._functorch import config
 
-from ..step.controller import Controller
-from ..step.job import JobFile
-from ..step.plans import SettledPlan
-from ..step.settings import read_step_settings
+from ..units.compiled.controller import Controller
+from ..units.compiled.job import JobFile
+from ..units.compiled.plans import SettledPlan
 
 
 # A frame's file, line and name, with the name of one of its inputs.
 _Input = tuple[str, int, str, str]
+_SETTINGS = (
+    *("step_memory_limit", "step_memory_reserve", "step_memory_offload"),
+    *("activation_memory_report_dir", "activation_memory_report_step"),
+    *("activation_memory_slicing", "activation_memory_budget_runtime_estimator"),
+)
 
 
 class _StoredRun(NamedTuple):
     plan: SettledPlan
+    retains_graphs: bool
     # For each input that varies, those of its dimensions. A number has none.
     varying: dict[_Input, list[int]]
+
+
+def read_step_settings() -> dict[str, object]:
+    """All that a compile for the step reads. Another thread does not see them."""
+    return {name: getattr(config, name) for name in _SETTINGS}
 
 
 def caches_are_on() -> bool:
@@ -52,27 +62,28 @@ def _varying() -> dict[_Input, list[int]]:
 class Restart:
     def __init__(self) -> None:
         self._settings = read_step_settings()
-        self._file = JobFile(self._settings) if caches_are_on() else None
+        # With moves off a stale plan could end the run, so each run makes its own.
+        is_kept = caches_are_on() and config.step_memory_offload
+        self._file = JobFile(self._settings) if is_kept else None
         self.earlier: _StoredRun | None = self._file.read() if self._file else None
         self._devices: set[torch.device] = set()
 
     def hand_to(self, controller: Controller) -> None:
         """A later controller of the same device is for another part of the script."""
-        device, earlier = controller.device, self.earlier
-        if controller.settings != self._settings or device in self._devices:
+        device, earlier = controller.pager.device, self.earlier
+        if read_step_settings() != self._settings or device in self._devices:
             return
         self._devices.add(device)
-        plan = earlier.plan if earlier and earlier.plan.device == device else None
-        # The plan leaves the cache until it has held, in case it ends this run.
-        if plan is not None and not (self._file and self._file.remove()):
-            plan = None
-        controller.follow(plan, self._keep)
+        controller.plans.listeners.append(functools.partial(self._keep, controller))
+        if earlier is not None and earlier.plan.device == device:
+            controller.plans.inherit(earlier.plan)
+            controller.retains_graphs = earlier.retains_graphs
+            graphs = earlier.plan.graphs.values()
+            controller.accumulates = any(graph.hands_over for graph in graphs)
 
-    def _keep(self, plan: SettledPlan | None) -> None:
-        if self._file is not None and plan is None:
-            self._file.remove()
-        elif self._file is not None and plan is not None:
-            self._file.write(_StoredRun(plan, _varying()))
+    def _keep(self, controller: Controller) -> None:
+        if self._file is not None and (plan := controller.plans.settled()) is not None:
+            self._file.write(_StoredRun(plan, controller.retains_graphs, _varying()))
 
 
 @functools.cache

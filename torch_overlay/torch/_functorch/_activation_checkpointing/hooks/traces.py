@@ -1,4 +1,4 @@
-"""Keep a lean compile's joint graph, to cut it again for its share with no tracing.
+"""Keep a first compile's joint graph, to cut it again for its share with no tracing.
 
 The second compile is a *guest* of the first: it runs behind the same Dynamo guards, and
 checks its own limits on the sizes at each call. This is done for ``aot_eager``, where

@@ -5,16 +5,20 @@ which is a valid probability. The kernel runs in a thread of its own, where none
 compiler's modes, and no profiler of the user's, is active.
 """
 
+import functools
 import itertools
 import logging
+import os
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from torch.accelerator._peaks import take_peak
+from torch.accelerator._peaks import peak_of
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..graphs.nodes import is_collective
 from ..graphs.sizes import TensorSpec
@@ -26,7 +30,16 @@ log = logging.getLogger(__name__)
 
 # On made-up data, ops with these tags give other shapes or trip a device-side assert.
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SEEDED = torch.Tag.nondeterministic_seeded
 _TIMED_RUNS = 5
+# These check their operands' shapes, and take any values. The core ATen ops are among
+# them, with the backwards and the other forms that go with those.
+_TAGS_OF_PLAIN_OPS = {torch.Tag.core, torch.Tag.pointwise}
+_PLAIN_OPS = re.compile(
+    r"(baddb|addb)mm|(addm|m)v|logsumexp|std(_mean)?|var_mean|linalg_vector_norm|cumprod"
+    r"|_(safe|log)_softmax|_(log_)?softmax_backward_data|nll_loss(2d)?_(for|back)ward"
+    r"|upsample_\w+|(adaptive_)?(avg|max)_pool\w+|index_(add|copy)|native_batch_norm\w*"
+)
 
 
 class Usage(NamedTuple):
@@ -41,6 +54,22 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def _is_known_to_take_made_up_operands(call: KernelCall) -> bool:
+    """On an accelerator a wrong operand is a crash, not an error that can be caught.
+
+    Fake tensors do not say all that a vendor's kernel expects. Attention reads its
+    random seed on the host, though the fake one is on the device, and it pads one
+    operand, so that halving the others sends it out of bounds. A custom kernel may
+    expect anything.
+    """
+    if not call.is_builtin():
+        return False
+    name = call.target.overloadpacket.__name__
+    return not _TAGS_OF_PLAIN_OPS.isdisjoint(call.target.tags) or bool(
+        _PLAIN_OPS.fullmatch(name)
+    )
+
+
 def can_probe(call: KernelCall) -> bool:
     target, device = call.target, call.device()
     if not isinstance(target, torch._ops.OpOverload) or not call.outputs():
@@ -53,6 +82,8 @@ def can_probe(call: KernelCall) -> bool:
         return False  # sparse
     if not call.is_builtin() and has_other_ranks():
         return False  # a custom op may run a collective, which no other rank joins
+    if device.type != "cpu" and not _is_known_to_take_made_up_operands(call):
+        return False
     backend = getattr(torch, device.type, None)
     return backend is not None and backend.is_available()
 
@@ -66,25 +97,36 @@ def _made_up(value: Any) -> Any:
     return tensor
 
 
+@functools.cache
+def _thread(process: int) -> ThreadPoolExecutor:
+    """cuDNN's caches belong to a thread, so all of a process's probes share one."""
+    return ThreadPoolExecutor(1, "kernel-probe")
+
+
 def _isolated(call: KernelCall, measure: Callable[[Callable[[], Any]], Any]) -> Any:
     """Give ``measure`` a function that runs ``call``. Returns None if that fails."""
     device = call.device()
 
+    @_disable_current_modes()
     def run() -> Any:
         if device.type != "cpu":  # a new thread starts on device 0
             torch.get_device_module(device).set_device(device)
         made_up = call._replace(results=()).map(_made_up)
         devices = [] if device.type == "cpu" else [device]
         kind = device.type if devices else "cuda"
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=kind):
+        # Setting a generator back would undo other threads' draws too.
+        may_draw = not call.is_builtin() or _SEEDED in call.target.tags
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices, may_draw, device_type=kind),
+        ):
             return measure(lambda: call.target(*made_up.args, **dict(made_up.kwargs)))
 
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            return thread.submit(run).result()
-        except Exception as error:
-            log.debug("Cannot probe %s: %s", call.target, error)
-            return None
+    try:
+        return _thread(os.getpid()).submit(run).result()
+    except Exception as error:
+        log.debug("Cannot probe %s: %s", call.target, error)
+        return None
 
 
 def _cpu_memory(kernel: Callable[[], Any]) -> tuple[int, int, Any]:
@@ -98,10 +140,8 @@ def _cpu_memory(kernel: Callable[[], Any]) -> tuple[int, int, Any]:
 
 def _accelerator_memory(kernel: Callable[[], Any], device: Any) -> tuple[int, int, Any]:
     kernel()  # a library may tune itself, or keep a workspace, on its first call
-    before = take_peak(device.index or 0).allocated_now
-    results = kernel()
-    after, peak, _ = take_peak(device.index or 0)
-    return peak - before, after - before, results
+    results, peak, kept = peak_of(kernel, device.index or 0)
+    return peak, kept, results
 
 
 def probe_memory(call: KernelCall) -> Usage | None:

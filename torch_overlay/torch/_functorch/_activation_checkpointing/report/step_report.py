@@ -4,88 +4,140 @@ from typing import Any
 
 from torch._functorch import config
 
+from ..memory.pager import Pager
+from ..memory.pages import Kind
 from ..peak_limit import format_peak_limit, parse_peak_limit
-from ..step.choosing import plan_step
-from ..step.planning import StepPlan
-from ..step.plans import Plans
-from ..step.prices import LinkRates
-from ..step.refusal import break_down
+from ..plan.choosing import plan_step
+from ..plan.planning import as_running, StepPlan
+from ..units.compiled.controller import Controller
 from ..warn import logging_failure
 from .files import write_report
 
 
 _SIZE_ROWS = 6
+_LARGEST = 8
 
 
-def _ways(plan: StepPlan, fastest: StepPlan, link: LinkRates) -> list[dict[str, Any]]:
-    """What each way of freeing memory frees in ``plan``, and what that costs."""
-    unmoved = plan.sharing().peak_with_calls() + plan.moved() + plan.parked
-    moving = plan.time() - plan.compute_time() + plan.loose_seconds(link)
-    ways = {
-        "recomputing": (
-            max(fastest.sharing().peak_with_calls() - unmoved, 0),
-            max(plan.compute_time() - fastest.time(), 0),
-        ),
-        "moving_saved_tensors": (plan.moved(), moving),
-        "optimizer_in_pieces": (plan.freed_by_pieces(), 0),
-        "parking_optimizer_state": (plan.parked, link.of_state(plan.parked)),
+def _breakdown(pager: Pager) -> dict[str, int]:
+    """At the highest demand. Gradients are taken to be at most the parameters' size."""
+    demand, kinds = pager.peak
+    gradients = min(kinds[Kind.BACKWARD], kinds[Kind.PARAMETERS])
+    parts = {
+        "parameters": kinds[Kind.PARAMETERS],
+        "gradients": gradients,
+        "optimizer_state": kinds[Kind.OPTIMIZER_STATE],
+        "other_tensors": 0,
+        "activations": kinds[Kind.ACTIVATIONS] + kinds[Kind.BACKWARD] - gradients,
     }
-    return [
-        {"way": way, "freed_bytes": size, "slowdown": seconds / (fastest.time() or 1)}
-        for way, (size, seconds) in ways.items()
-    ]
+    return parts | {"other_tensors": max(demand - sum(parts.values()), 0)}
 
 
-def _describe(plans: Plans, plan: StepPlan) -> dict[str, Any]:
-    evidence, usable = plans.evidence(), 1 - plans.limit.reserve
-    fastest = plan_step(evidence, 2**62)
+def _totals(
+    peak: int, moved: int, redone: float, ways: dict[str, tuple[int, float]]
+) -> dict[str, Any]:
+    """``ways`` has what each way of freeing memory frees, and its slowdown."""
+    return {
+        "peak_bytes": peak - moved,
+        "share_redone": redone,
+        "moved_bytes": moved,
+        "parked_bytes": 0,
+        "slowdown": ways.get("recomputing", (0, 0))[1],
+        "ways": [
+            {"way": way, "freed_bytes": size, "slowdown": slowdown}
+            for way, (size, slowdown) in ways.items()
+        ],
+    }
+
+
+def _of_compiled_graphs(controller: Controller) -> dict[str, Any]:
+    plans, limit = controller.plans, controller.pager.limit
+    evidence = plans.evidence()
+    fastest, price = plan_step(evidence, 2**62), evidence.seconds_per_byte
+    seconds, plan = (
+        fastest.time() or 1,
+        plans.current or as_running(evidence, limit.target),
+    )
 
     def totals(plan: StepPlan) -> dict[str, Any]:
-        return {
-            "peak_bytes": plan.peak(),
-            "share_redone": plan.share_redone(evidence.frontiers),
-            "moved_bytes": plan.moved(),
-            "parked_bytes": plan.parked,
-            "slowdown": plan.compute_time() / (fastest.time() or 1) - 1,
-            "ways": _ways(plan, fastest, evidence.link),
+        moved = plan.moved() if plan.target and controller.pager.policy.may_move else 0
+        freed = fastest.sharing().peak_with_calls() - plan.sharing().peak_with_calls()
+        ways = {
+            "recomputing": (max(freed, 0), max(plan.time() / seconds - 1, 0)),
+            "optimizer_in_pieces": (plan.freed_by_pieces(), 0.0),
+            "paging": (
+                moved,
+                moved and max(plan.paging_time(price), moved * price) / seconds,
+            ),
         }
+        return _totals(plan.peak(), moved, plan.share_redone(evidence.frontiers), ways)
 
-    low = max(plan_step(evidence, 0).peak(), plans.floor * plans.limit.is_set)
+    low = plan_step(evidence, 0).peak()
     high = max(fastest.peak(), low)
     # The cost falls steeply at first, so the rows are closer together there.
     shares = ((row / (_SIZE_ROWS - 1)) ** 2 for row in range(_SIZE_ROWS))
-    peaks = (low + share * (high - low) for share in shares)
+    limits = (limit.needed_for(low + share * (high - low)) + 1 for share in shares)
     sizes = []
-    for text in dict.fromkeys(format_peak_limit(int(p / usable) + 1) for p in peaks):
-        limit = parse_peak_limit(text) or 0
-        fitted = plan_step(evidence, int(limit * usable))
-        sizes.append({"limit": text, "limit_bytes": limit, **totals(fitted)})
+    for text in dict.fromkeys(map(format_peak_limit, limits)):
+        other = limit._replace(size=parse_peak_limit(text) or 0)
+        fitted = plan_step(evidence, other.target)
+        sizes.append({"limit": text, "limit_bytes": other.size, **totals(fitted)})
     shapes = {graph.name: graph.input_shapes for graph in plans.graphs.values()}
+    graphs = [
+        {
+            "graph": name,
+            "input_shapes": shapes[name],
+            "calls": plan.calls[name],
+            "held_bytes": share.plan.footprint.held,
+            "peak_bytes": share.plan.peak,
+        }
+        for name, share in plan.shares.items()
+    ]
     step = plans.confirmed_by or evidence.steps[-1]
     return {
-        "device": str(plans.observer.device),
-        "limit_bytes": plans.limit.size if plans.limit.is_set else None,
-        "reserve": plans.limit.reserve,
-        "steps": plans.history.steps,
-        "measured_peak_bytes": step.peak,
         "plan": totals(plan),
-        "breakdown": break_down(evidence, plan, plans.observer)._asdict(),
-        "graphs": [
-            {
-                "graph": name,
-                "input_shapes": shapes[name],
-                "calls": plan.calls[name],
-                "held_bytes": share.plan.footprint.held,
-                "peak_bytes": share.plan.peak,
-            }
-            for name, share in plan.shares.items()
-        ],
+        "graphs": graphs,
         "sizes": sizes,
         "timeline": step.curve,
     }
 
 
-def write_step_report(plans: Plans, plan: StepPlan) -> None:
+def _of_eager_code(pager: Pager, slowdown: float) -> dict[str, Any]:
+    demand = pager.peak.demand
+    moved = max(demand - pager.target, 0) * pager.policy.may_move
+    text = format_peak_limit(pager.limit.needed_for(demand))
+    roomy = {"limit": text, "limit_bytes": parse_peak_limit(text)}
+    return {
+        "plan": _totals(demand, moved, 0, {"paging": (moved, slowdown - 1)}),
+        "graphs": [],
+        "sizes": [roomy | _totals(demand, 0, 0, {})],
+        "timeline": [(demand, "other")],
+    }
+
+
+def _describe(
+    pager: Pager, planner: object, steps: int, level: int, slowdown: float
+) -> dict[str, Any]:
+    if isinstance(planner, Controller) and planner.has_measured(pager):
+        body = _of_compiled_graphs(planner)
+    else:
+        body = _of_eager_code(pager, slowdown)
+    largest = (pager.largest or pager.ledger.by_origin()).most_common(_LARGEST)
+    return {
+        "device": str(pager.device),
+        "limit_bytes": None if pager.policy.limit is None else pager.limit.size,
+        "reserve": pager.limit.reserve,
+        "steps": steps,
+        "measured_peak_bytes": level,
+        "breakdown": _breakdown(pager),
+        "largest": [
+            {"kind": kind.name.lower(), "origin": origin, "bytes": size}
+            for (kind, origin), size in largest
+        ],
+        **body,
+    }
+
+
+def write_step_report(*facts: Any) -> None:
     if (folder := config.activation_memory_report_dir) is not None:
         with logging_failure():
-            write_report(folder, "step", _describe(plans, plan))
+            write_report(folder, "step", _describe(*facts))

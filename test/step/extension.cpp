@@ -1,0 +1,13 @@
+// What a careless extension does: it takes a tensor's address, and then allocates.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_like.h>
+
+extern "C" int keeps_its_address(c10::TensorImpl* impl, int count) {
+  at::Tensor x(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+  const void* address = x.const_data_ptr();
+  std::vector<at::Tensor> others;
+  for (int i = 0; i < count; ++i) others.push_back(at::empty_like(x));
+  // An operand counts as just used, so only those that are not would be evicted.
+  for (int i = 0; i < count; ++i) others.push_back(at::empty_like(others.back()));
+  return address == x.const_data_ptr();
+}

@@ -1,0 +1,96 @@
+"""PyTorch's own samples of each op, under the pager's mode and with no room at all."""
+
+import contextlib
+import itertools
+
+import pytest
+import torch
+from loops import set_limit
+from torch._functorch import config
+from torch.utils import _pytree as pytree
+
+from benchmarks.random_scripts import snapshot
+
+
+# Under any mode PyTorch takes other formulas for these. docs/step.md lists them.
+OTHER_FORMULAS = (
+    *("prod", "masked.prod", "min", "max", "ormqr"),
+    *("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.pinv"),
+)
+# These differ from one run to the next, or resize an operand that they should not.
+UNSTEADY = ("empty", "new_empty", "linalg.lstsq", "nn.functional.soft_margin_loss")
+# In each of these, the mode or the ``out=`` form has once changed a result.
+FEW = (
+    *("fft.fft", "cholesky", "ldexp", "take_along_dim", "sgn", "std", "addmm", "cat"),
+    *(
+        f"nn.functional.{name}"
+        for name in ("rrelu", "bilinear", "binary_cross_entropy")
+    ),
+    *(
+        "nn.functional.scaled_dot_product_attention",
+        "nn.functional.batch_norm",
+        "einsum",
+    ),
+)
+
+
+@contextlib.contextmanager
+def inference_under_autocast():
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        yield
+
+
+def outcome(op, sample, modes):
+    def copy(tensor):
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+    def tensors(tree):
+        return [t for t in pytree.tree_leaves(tree) if isinstance(t, torch.Tensor)]
+
+    torch.manual_seed(0)
+    given = pytree.tree_map_only(
+        torch.Tensor, copy, (sample.input, sample.args, sample.kwargs)
+    )
+    with modes():
+        results = tensors(op.op(given[0], *given[1], **given[2]))
+    if losses := [t.abs().sum() for t in results if t.requires_grad]:
+        leaves = [t for t in tensors(given) if t.requires_grad]
+        results += tensors(torch.autograd.grad(losses, leaves, allow_unused=True))
+    dense = [
+        t for t in results + tensors(given) if t.layout == torch.strided and t.numel()
+    ]
+    strides = [[s for s, n in zip(t.stride(), t.shape) if n > 1] for t in dense]
+    return snapshot(
+        (dense, strides, [t._version for t in tensors(given)], torch.rand(1))
+    )
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize(
+    "names", [FEW, pytest.param((), marks=pytest.mark.slow)], ids=["few", "all"]
+)
+def test_values_gradients_and_strides_are_the_same(device, names):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    cases = []
+    for op, (dtype, modes) in itertools.product(
+        (op for op in op_db if op.name in names or not names),
+        [
+            (torch.float32, contextlib.nullcontext),
+            (torch.complex64, contextlib.nullcontext),
+            (torch.float32, inference_under_autocast),
+        ],
+    ):
+        is_left_out = op.name in OTHER_FORMULAS or op.name.startswith(UNSTEADY)
+        if is_left_out or dtype not in op.supported_dtypes("cpu"):
+            continue
+        with contextlib.suppress(Exception):  # such as an op with no 16-bit kernel
+            samples = op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd)
+            for sample in itertools.islice(samples, 0, 12, 4):
+                cases.append((op, sample, modes, outcome(op, sample, modes)))
+    assert len(cases) > 5 * len(FEW)
+    for limit, reserve in (("1GiB", None), (1024, 0.999)):
+        set_limit(limit, step_memory_reserve=reserve)
+        wrong = {op.name for op, *call, want in cases if outcome(op, *call) != want}
+        assert wrong == set()
+        config.step_memory_limit = None

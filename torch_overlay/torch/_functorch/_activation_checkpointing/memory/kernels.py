@@ -1,0 +1,127 @@
+"""Call an op's kernel from inside a dispatch mode, as if there were no mode."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._C._profiler import ActiveProfilerType
+from torch._ops import OpOverload
+from torch.accelerator._peaks import peak_of
+
+from ..kernels.cpu_events import start_recording, stop_recording
+from .ops import backend_key, facts_of, has_kernel
+
+
+aten = torch.ops.aten
+_LAZY_VIEWS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
+# In the dispatcher's order of preference.
+_COMPOSITES = (
+    DispatchKey.CompositeExplicitAutogradNonFunctional,
+    DispatchKey.CompositeExplicitAutograd,
+    DispatchKey.CompositeImplicitAutograd,
+)
+_AUTOCASTS = [
+    key for name, key in DispatchKey.__members__.items() if "Autocast" in name
+]
+
+
+@functools.cache
+def _keys_inside(op: OpOverload) -> tuple[list[DispatchKey], list[DispatchKey] | None]:
+    """The keys that the op's kernel always has, and those that its caller hands on."""
+    facts, always = facts_of(op), list(_LAZY_VIEWS)
+    calls_ops = facts.is_custom or facts.is_composite
+    if (calls_ops or facts.is_foreach) and not has_kernel(
+        op, DispatchKey.ADInplaceOrView
+    ):
+        always.append(DispatchKey.ADInplaceOrView)
+    if op is aten._trilinear.default:  # it calls matmuls on behalf of ``bilinear``
+        op, calls_ops = aten.bilinear.default, True
+    inherited = [key for key in _AUTOCASTS if not has_kernel(op, key)]
+    return always, inherited if calls_ops else None
+
+
+@contextlib.contextmanager
+def as_without_a_mode(op: OpOverload) -> Iterator[None]:
+    """Give the ops that ``op``'s kernel calls the dispatch keys that they would have.
+
+    Under a mode, every key above Python is turned off. Inside a kernel, a conjugated
+    view would then not be conjugated, autocast would not cast, and a ``foreach`` op
+    would leave its tensors' versions as they were.
+    """
+    keys, inherited = _keys_inside(op)
+    include = torch._C._dispatch_tls_local_include_set()
+    exclude = torch._C._dispatch_tls_local_exclude_set()
+    with contextlib.ExitStack() as stack:
+        if inherited is not None:
+            # This shows the caller's keys, and lets each inner op note its caller's.
+            stack.enter_context(torch._C._RestorePythonTLSSnapshot())  # type: ignore[attr-defined]
+            callers = torch._C._dispatch_tls_local_exclude_set()
+            keys = [*keys, DispatchKey.PythonTLSSnapshot]
+            keys += (key for key in inherited if not callers.has(key))
+        exclude = functools.reduce(type(exclude).remove, keys, exclude)
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(include, exclude))
+        yield
+
+
+def with_numbers_as_tensors(
+    places: tuple[int, ...], args: Any, like: torch.Tensor
+) -> Any:
+    """C++ can pass any op a number as a tensor. It reaches a mode as a plain number."""
+    args = list(args)
+    for place in places:
+        if isinstance(number := args[place], (int, float, complex)):
+            dtype = torch.result_type(like, number)
+            args[place] = torch.scalar_tensor(number, dtype=dtype, device=like.device)
+    return args
+
+
+def run_plainly(op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+    """Run ``op`` on its ``tensors``. No mode sees the ops that its kernel calls."""
+    facts = facts_of(op)
+    is_complex = facts.is_aten and any(map(torch.Tensor.is_complex, tensors))
+    calls_ops = facts.is_custom or facts.is_composite or op is aten._trilinear.default
+    if not (calls_ops or facts.is_foreach or is_complex):
+        return op(*args, **kwargs)
+    with as_without_a_mode(op):
+        return op(*args, **kwargs)
+
+
+@functools.cache
+def _kernel_key(op: OpOverload, kind: str) -> DispatchKey | None:
+    """The key under which the kernel is registered that would run on such a device."""
+    own = backend_key(kind)
+    key = next((key for key in (own, *_COMPOSITES) if has_kernel(op, key)), None)
+    return own if key is None and torch._C._dispatch_has_backend_fallback(own) else key
+
+
+def run_under(mode: Any, op: OpOverload, kind: str, args: Any, kwargs: Any) -> Any:
+    """Run ``op``'s kernel for that kind of device. ``mode`` sees the ops it calls."""
+    with as_without_a_mode(op):
+        if (key := _kernel_key(op, kind)) is None:
+            return op(*args, **kwargs)
+        with mode.again():
+            return op._op_dk(key, *args, **kwargs)
+
+
+def with_workspace(
+    run: Callable[[], Any], device: torch.device
+) -> tuple[Any, int | None]:
+    """What ``run`` returns, and the most bytes that it took beside what it kept.
+
+    On a CPU that is None while the script's own profiler runs.
+    """
+    if device.type != "cpu":
+        result, peak, kept = peak_of(run, device.index)
+        return result, peak - max(kept, 0)
+    if torch._C._autograd._profiler_type() != ActiveProfilerType.NONE:
+        return run(), None
+    start_recording()
+    try:
+        result = run()
+    finally:
+        changes = [event for event in stop_recording() if isinstance(event, int)]
+    return result, max(itertools.accumulate(changes, initial=0)) - max(sum(changes), 0)

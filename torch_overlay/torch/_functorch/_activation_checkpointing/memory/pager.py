@@ -1,0 +1,468 @@
+"""Make room on one device, by moving its pages to the host and back."""
+
+import contextlib
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.accelerator._peaks import take_peak
+
+from ..peak_limit import format_peak_limit
+from ..warn import warn_once
+from .addresses import end_stale_leases, is_called_by_an_extension
+from .errors import HostFullError, is_out_of_memory, StepLimitError
+from .ledger import Ledger, storage_of
+from .limits import Policy, read_limit
+from .link import Access, bytes_in, link_of
+from .pages import current_kind, current_origin, Kind, Page, Place
+from .swap import address_of, is_resizable, storage_at, swap
+
+
+log = logging.getLogger(__name__)
+
+# A page of at least this share of the limit remembers the line that made it.
+_WORTH_NAMING = 1 / 2048
+# What is large is looked at again once the demand is this many times as high.
+_WORTH_ANOTHER_LOOK = 1.05
+# The allocator is asked for its own count after this many new pages.
+_PAGES_PER_READING = 256
+# Only these move on a device that cannot use them in place. An extension may add to a
+# parameter or a gradient at any time, and there such a write would be lost.
+_SURE_TO_BE_FETCHED = (Kind.ACTIVATIONS, Kind.OPTIMIZER_STATE)
+
+
+class Peak(NamedTuple):
+    """The fullest moment of some stretch of the run, in bytes."""
+
+    demand: int = 0
+    by_kind: tuple[int, ...] = (0,) * len(Kind)
+
+
+class _Thread(threading.local):
+    # Whether a kernel is running further up the stack, which may have any address.
+    is_in_a_kernel = False
+
+
+this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """The pager's own ops are seen by no mode, and by no tensor subclass."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+class Pager:
+    """Each method takes ``lock``, so any thread may call it."""
+
+    def __init__(self, device: torch.device, policy: Policy) -> None:
+        backend = torch.get_device_module(device)
+        if device.type != "cpu" and not hasattr(backend, "max_memory_allocated"):
+            raise RuntimeError(
+                f"step_memory_limit needs memory statistics, and torch.{device.type} "
+                "has none. Set activation_memory_peak_limit instead."
+            )
+        self.device, self.link, self.lock = device, link_of(device), threading.RLock()
+        self.ledger = Ledger(device, self.link.host)
+        # The bytes that running ops have reserved and not yet allocated.
+        self.promised = 0
+        # The bytes that have crossed the link, those that kernels used in place too.
+        self.traffic = 0
+        self._new_pages = 0
+        with plainly():
+            self.ledger.add_existing()
+        self.ledger.read_allocator()
+        self.follow(policy)
+
+    def follow(self, policy: Policy) -> None:
+        """Start afresh under ``policy``. No page moves until an op needs the room."""
+        with self.lock:
+            self.policy, self.limit = (
+                policy,
+                read_limit(policy, self.device, self.level),
+            )
+            self.is_lowest = policy.limit == "lowest" and policy.may_move
+            # Under "lowest", the most that one op has needed so far.
+            self.least = 0
+            # What the allocator was found to need beyond the reserve.
+            self._lost = 0
+            self._warned_of = 0
+            self.forget_peaks()
+            self._set_target()
+
+    def forget_peaks(self) -> None:
+        # With moves off, pages move all the same once the device has run out. The run
+        # is then refused, but only after it has shown how much it needs.
+        self.has_run_out = False
+        # The highest demand since ``take_demand``, and the highest of all.
+        self._recent_demand, self.peak = 0, Peak()
+        # What the demand was made of, at about its peak.
+        self.largest: Counter[tuple[Kind, str | None]] = Counter()
+        # The highest level since ``take_level``.
+        self._recent_level = 0
+        if self.device.type != "cpu":
+            take_peak(self.device.index)
+
+    def _set_target(self) -> None:
+        target = self.limit.target - self._lost
+        self.target = min(target, self.least) if self.is_lowest else target
+
+    def read_limit_again(self) -> None:
+        with self.lock:
+            self.limit = read_limit(self.policy, self.device, self.level, self.limit)
+            self._set_target()
+
+    def lower_target(self, size: int) -> None:
+        """The allocator needs ``size`` more than the reserve, up to half the limit."""
+        with self.lock:
+            self._lost = min(self._lost + size, self.limit.target // 2)
+            self._set_target()
+
+    # The ledger's totals
+
+    @property
+    def level(self) -> int:
+        with self.lock:
+            self.ledger.collect()
+            return self.ledger.resident + self.ledger.unseen
+
+    @property
+    def demand(self) -> int:
+        return self.level + self.ledger.evicted
+
+    @property
+    def room(self) -> int:
+        return self.target - self.level - self.promised
+
+    @property
+    def may_move(self) -> bool:
+        is_allowed = self.policy.may_move or self.has_run_out
+        return is_allowed and self.policy.limit is not None
+
+    @property
+    def works_in_place(self) -> bool:
+        with self.lock, plainly(), self._explaining_a_full_host():
+            return self.link.access is Access.IN_PLACE
+
+    def note_peak(self, workspace: int = 0, unplanned: int = 0) -> None:
+        """An op has just ended, which took ``workspace`` bytes while it ran.
+
+        ``unplanned`` is what had to be evicted for it after an allocator's error.
+        """
+        ledger = self.ledger
+        level = ledger.resident + ledger.unseen + workspace
+        if level > self._recent_level:
+            self._recent_level = level
+            self._check(level)
+        if (demand := level + ledger.evicted + unplanned) > self._recent_demand:
+            self._recent_demand = demand
+        if demand > self.peak.demand:
+            self.peak = Peak(demand, tuple(ledger.by_kind))
+            if demand > max(self.target, _WORTH_ANOTHER_LOOK * self.largest.total()):
+                self.largest = ledger.by_origin()
+                self.largest[Kind.OTHER, None] += demand - self.largest.total()
+
+    def _check(self, level: int) -> None:
+        if level > max(self.limit.size, _WORTH_ANOTHER_LOOK * self._warned_of):
+            self._warned_of = level
+            log.warning(
+                "%s peaked at %s, over the step_memory_limit of %s, at or before %s.",
+                self.device,
+                *map(format_peak_limit, (level, self.limit.size)),
+                current_origin(),
+            )
+
+    def take_demand(self) -> int:
+        """The highest demand since the last call."""
+        with self.lock:
+            peak, self._recent_demand = self._recent_demand, self.demand
+            return max(peak, self._recent_demand)
+
+    def take_level(self) -> int:
+        """The highest level since the last call, by the allocator if it can say."""
+        with self.lock:
+            peak, self._recent_level = self._recent_level, 0
+            if self.device.type != "cpu":
+                self.ledger.read_allocator()
+                self._check(peak := max(peak, take_peak(self.device.index).allocated))
+            return max(peak, self.level)
+
+    def refusal(self, details: str, needed: int = 0) -> StepLimitError:
+        """``needed`` is what an op that cannot run would add to the demand."""
+        peak = max(self.peak.demand, self.demand + needed) + self._lost
+        lowest = max(self.limit.needed_for(peak), self.limit.size + 1)
+        return StepLimitError(self.limit.size, lowest, details)
+
+    # Pages
+
+    def page_of(self, storage: UntypedStorage, tensor: Tensor | None = None) -> Page:
+        """For an operand. One that is new here was allocated where no mode saw it."""
+        with self.lock:
+            if (page := self.ledger.find(storage)) is None:
+                page = self.ledger.add(storage, Kind.OTHER, tensor)
+                if page.place is Place.RESIDENT and self.ledger.unseen >= page.size:
+                    self.ledger.unseen -= page.size
+            return page
+
+    def pages_of(self, tensors: Iterable[object]) -> list[Page]:
+        """Of those that are dense tensors on this device."""
+        with plainly():
+            found = [s for s in map(storage_of, tensors) if s is not None]
+        own = (storage for storage in found if storage.device == self.device)
+        return list({id(page): page for page in map(self.page_of, own)}.values())
+
+    def add(
+        self,
+        storage: UntypedStorage,
+        tensor: Tensor | None = None,
+        is_owned: bool = False,
+    ) -> Page:
+        """For a storage that has just been allocated."""
+        with self.lock:
+            page = self.ledger.add(storage, current_kind(), tensor, is_owned)
+            if page.size >= _WORTH_NAMING * self.target:
+                page.origin = current_origin()
+            self._new_pages += 1
+            if not self._new_pages % _PAGES_PER_READING and not self.promised:
+                self.ledger.read_allocator()
+            return page
+
+    def fix(self, page: Page) -> None:
+        """Something keeps its address for good. It comes back first, if it can."""
+        with self.lock:
+            if not page.is_fixed:
+                self.fetch(page)
+                self.ledger.change(page, is_fixed=True)
+
+    def demote(self, pages: Iterable[Page]) -> None:
+        """These are not needed for long, so they are the next to be evicted."""
+        with self.lock:
+            for page in pages:
+                if page.key in (queue := self.ledger.queues[page.is_small]):
+                    queue.move_to_end(page.key, last=False)
+
+    # Moves
+
+    @contextlib.contextmanager
+    def _explaining_a_full_host(self) -> Iterator[None]:
+        try:
+            yield
+        except HostFullError as error:
+            raise self.refusal(f" No more can move, since {error}.") from None
+
+    def may_swap(self) -> bool:
+        """False while code up the stack may have the address of any page."""
+        return not (
+            this_thread.is_in_a_kernel
+            or self.link.note_stream()
+            or is_called_by_an_extension()
+        )
+
+    def _can_evict(self, page: Page) -> bool:
+        if page.pins or (storage := page()) is None:
+            return False
+        try:
+            address_of(storage)
+        except RuntimeError:  # a tensor that is known to be zero has no memory
+            return False
+        # Only an export to NumPy takes that away, and C++ can make one unseen.
+        if (page.was_resizable and not is_resizable(storage)) or (
+            self.device.type == "cpu" and storage.is_shared()
+        ):
+            page.pins += 1
+            return False
+        return self.link.access is Access.IN_PLACE or page.kind in _SURE_TO_BE_FETCHED
+
+    def _victims(self, size: int) -> tuple[list[Page], int]:
+        """The least recently used pages that make up ``size``, and what is missing."""
+        found = []
+        for queue in self.ledger.queues:
+            for page in queue.values():
+                if size <= 0:
+                    break
+                if self._can_evict(page):
+                    found.append(page)
+                    size -= page.size
+        return found, size
+
+    def _place_on_host(self, page: Page, storage: UntypedStorage, size: int) -> None:
+        """Give ``storage`` that many bytes on the host, and its values so far."""
+        host, old = self.link.host, page.block
+        memory = host.bytes_of(block := host.allocate(size), size)
+        if kept := min(size, storage.nbytes()):
+            self.link.copy(memory[:kept], bytes_in(storage)[:kept])
+        else:  # a stream may still be using the block's last owner
+            self.link.join()
+        address = address_of(memory.untyped_storage()) + block.start
+        other = storage_at(address, self.device, size)
+        if storage.nbytes() != size:
+            swap(storage, UntypedStorage(0, device=self.device))
+        swap(storage, other)
+        # The storage keeps its memory alive, even if it outlives the pager.
+        storage._host_memory = memory  # type: ignore[attr-defined]
+        size = self.ledger.rounded(size)
+        self.ledger.change(page, place=Place.EVICTED, block=block, size=size)
+        self.traffic += kept
+        if old is not None:
+            host.free(old)
+
+    def _evict(self, page: Page) -> None:
+        page.assert_place(Place.RESIDENT)
+        if (storage := page()) is not None:
+            self._place_on_host(page, storage, storage.nbytes())
+
+    def grow_on_host(self, page: Page, size: int) -> None:
+        """For a storage that is to be ``size`` bytes large, with no room for that."""
+        with self.lock, plainly(), self._explaining_a_full_host():
+            if (storage := page()) is not None:
+                self._place_on_host(page, storage, size)
+                self.traffic += size
+
+    def discard(self, page: Page) -> None:
+        """Make an evicted storage empty, as ``resize_(0)`` does a resident one."""
+        page.assert_place(Place.EVICTED)
+        with self.lock, plainly():
+            if (storage := page()) is not None and (block := page.block) is not None:
+                swap(storage, UntypedStorage(0, device=self.device))
+                self.ledger.change(page, place=Place.RESIDENT, block=None, size=0)
+                self.link.host.free(block)
+
+    def new_on_host(self, size: int) -> UntypedStorage:
+        """A storage of this device that starts out evicted."""
+        with plainly():
+            storage = torch.empty(0, device=self.device).untyped_storage()
+        page = self.add(storage)
+        page.origin, page.is_small = current_origin(), False
+        self.grow_on_host(page, size)
+        return storage
+
+    def evict(self, size: int, is_partial: bool = True) -> int:
+        """Evict ``size`` bytes, and return how many were freed.
+
+        If there are not so many, all are evicted, or unless ``is_partial``, none.
+        """
+        with self.lock, plainly(), self._explaining_a_full_host():
+            if size <= 0 or not self.may_move or not self.may_swap():
+                return 0
+            if (access := self.link.access) is not Access.IN_PLACE:
+                what = "nothing" if access is Access.NONE else "only activations and "
+                what += "optimizer state" * (access is not Access.NONE)
+                warn_once(
+                    f"step_memory_limit moves {what} off {self.device}, since "
+                    f"{access.value}. It can still run out of memory."
+                )
+            if access is Access.NONE:
+                return 0
+            self.ledger.collect()
+            end_stale_leases()
+            pages, missing = self._victims(size)
+            if missing > 0 and not is_partial:
+                return 0
+            for page in pages:
+                self._evict(page)
+            self.link.release(size - missing, self.target)
+            return size - missing
+
+    def reserve(self, size: int) -> bool:
+        """Make room for ``size`` bytes. If that cannot be done, nothing moves."""
+        with self.lock:
+            if size <= self.room:
+                return True
+            if not self.promised:
+                self.ledger.read_allocator()
+            missing = size - self.room
+            return missing <= 0 or self.evict(missing, is_partial=False) > 0
+
+    def need_at_once(self, size: int) -> None:
+        """Under "lowest", one op or compiled call needs this much on the device."""
+        if self.is_lowest:
+            with self.lock:
+                size += self.level - self.ledger.queued
+                if size > self.least:
+                    self.least = size
+                    self._set_target()
+
+    def fetch(self, page: Page, own_pins: int = 0, must: bool = False) -> bool:
+        """Bring a page back, and return whether it is on the device.
+
+        The caller has ``own_pins`` of its pins, and no address. If it ``must``, the
+        page comes back even if that passes the limit.
+        """
+        with self.lock, plainly():
+            if page.place is not Place.EVICTED or (storage := page()) is None:
+                return True
+            if page.is_fixed or page.pins > own_pins or not self.may_swap():
+                return False
+            memory = storage._host_memory  # type: ignore[attr-defined]
+            start = address_of(memory.untyped_storage()) + memory.storage_offset()
+            # C++ may have given it other memory, or Ctrl-C ended an earlier fetch.
+            if address_of(storage) == start:
+                if not (self.reserve(page.size) or must):
+                    return False
+                if (other := self.allocate(storage.nbytes())) is None:
+                    return False
+                self.link.copy(bytes_in(other), memory)
+                self.link.share(other)
+                swap(storage, other)
+                self.traffic += page.size
+            block, size = page.block, self.ledger.rounded(storage.nbytes())
+            self.ledger.change(page, place=Place.RESIDENT, block=None, size=size)
+            page.was_resizable = is_resizable(storage)
+            self.link.host.free(block)  # type: ignore[arg-type]
+            return True
+
+    def fetch_all(self, pages: list[Page]) -> None:
+        """Have as many of these on the device together as there is room for."""
+        if self.device.type == "cpu" or not self.ledger.evicted:
+            return  # a CPU reads a mapped file as fast as any memory
+        with self.lock:
+            for page in pages:
+                page.pins += 1
+            try:
+                for page in pages:
+                    self.fetch(page, own_pins=1)
+            finally:
+                for page in pages:
+                    page.pins -= 1
+
+    def allocate(self, size: int) -> UntypedStorage | None:
+        """On the device, whatever the limit says. None if it has no room."""
+        for extra in self.extra_sizes(size):
+            try:
+                with plainly():
+                    new = torch.empty(size, dtype=torch.uint8, device=self.device)
+                    return new.untyped_storage()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            if not self.recover(extra):
+                break
+        return None
+
+    def extra_sizes(self, size: int) -> Iterator[int]:
+        """How much more to evict after each failure to allocate ``size`` bytes."""
+        extra = max(size // 4, self.limit.size // 64, 1)
+        while True:
+            yield extra
+            extra *= 2
+
+    def recover(self, size: int) -> int:
+        """The allocator has failed. Evict ``size`` bytes, and return how many went."""
+        with self.lock:
+            self.has_run_out = True
+            if self.device.type != "cpu":
+                self.ledger.read_allocator()
+                self.read_limit_again()
+            return self.evict(max(size, -self.room))
+
+    def close(self) -> None:
+        """Bring back what the device has room for. The rest stays usable."""
+        self.follow(Policy())
+        for page in self.ledger.live():
+            if not self.fetch(page) and not (page.pins or page.is_fixed):
+                break

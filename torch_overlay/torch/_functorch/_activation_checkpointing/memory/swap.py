@@ -1,0 +1,60 @@
+"""Exchange the memory of two storages, so that every tensor on either one follows."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+
+# A ``StorageImpl`` starts with its pointer, that pointer's deleter and context, its
+# device and its size, after a header of a few words.
+_FIELDS, _MOST_HEADER = 5, 6
+
+
+# The session wraps these methods of a storage. The pager needs them as they are.
+address_of = vars(torch._C.StorageBase)["data_ptr"]
+is_resizable = vars(torch._C.StorageBase)["resizable"]
+
+
+def storage_at(address: int, device: torch.device, size: int) -> UntypedStorage:
+    """A storage of ``device`` on memory that it does not own."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]
+
+
+@functools.cache
+def _header_bytes() -> int:
+    """Find the fields in a storage whose values are known."""
+    address, size = 0x7E57_0000, 0x7E57
+    storage = storage_at(address, torch.device("cpu"), size)
+    words = (ctypes.c_size_t * (_MOST_HEADER + _FIELDS)).from_address(storage._cdata)
+    for start in range(_MOST_HEADER):
+        if (words[start], words[start + _FIELDS - 1]) == (address, size):
+            return start * ctypes.sizeof(ctypes.c_size_t)
+    raise RuntimeError(
+        f"step_memory_limit cannot move tensors with torch {torch.__version__}, whose "
+        "storages it does not know. Use torch 2.12 or later."
+    )
+
+
+def _swap_fields(one: UntypedStorage, other: UntypedStorage) -> None:
+    """What ``_swap_data_ptr_`` does, for the releases before 2.12, which lack it.
+
+    Setting each tensor's ``.data`` instead would miss those that only C++ holds, such
+    as the ones that autograd has saved, and would give the storage another identity.
+    """
+    kind: Any = ctypes.c_size_t * _FIELDS
+    first, second = (
+        kind.from_address(s._cdata + _header_bytes()) for s in (one, other)
+    )
+    # No call comes between the two stores, so no other thread and no Ctrl-C does.
+    first[:], second[:] = second[:], first[:]
+
+
+def swap(one: UntypedStorage, other: UntypedStorage) -> None:
+    """Both have the same size, or one is empty."""
+    if getattr(one, "_swap_data_ptr_", None) is not None:
+        one._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    else:
+        _swap_fields(one, other)

@@ -1,0 +1,14 @@
+"""Choose a plan for each compiled graph of a step. All of it is pure, on plain data.
+
+A wrong plan costs time and nothing else, since the pager makes every step fit.
+
+call      One forward of a compiled graph, with its backward. It is *waiting* between
+          the two, and then *holds* its saved tensors.
+moment    A stretch of a step, named by the calls that are waiting and the pass that is
+          running.
+resident  The demand at the start of a step: parameters, optimizer state and the like.
+load      A number proportional to a graph's activations at some input sizes.
+frontier  A graph's plans that no other beats in both memory and time.
+share     The plan that a graph gets once the step's room is divided.
+mix       Some calls of a repeated block run its share, and the rest its first compile.
+"""

@@ -1,0 +1,275 @@
+"""Tell the pagers of what passes no dispatch mode: allocations, and addresses."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.dlpack
+from torch import Tensor, UntypedStorage
+
+from ..memory.addresses import leases, pinning_address
+from ..memory.errors import is_out_of_memory
+from ..memory.ledger import storage_of
+from ..memory.mode import CPU, hidden_from_dynamo, Pagers, PagingMode
+from ..memory.pager import Pager, plainly
+from ..memory.pages import Page, Place
+from ..memory.swap import is_resizable
+
+
+# Code that takes an address only to launch a kernel with it at once.
+_LAUNCHERS = ("torch._inductor", "triton.")
+# Each gives a storage's address to something that keeps it.
+_EXPORTS = (
+    (Tensor, ("numpy",)),
+    (torch._C, ("_to_dlpack", "_to_dlpack_versioned")),
+    (torch.utils.dlpack, ("to_dlpack",)),
+    (torch, ("to_dlpack",)),
+    (UntypedStorage, ("_share_cuda_",)),
+)
+_MISSING = object()
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner).get(name, _MISSING)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if vars(owner).get(name) is value:  # or else a library has wrapped ours
+            delattr(owner, name) if own is _MISSING else setattr(owner, name, own)
+
+
+def wrapped(
+    owner: Any, name: str, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """``wrapper`` is called with the original function, and then with its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    @hidden_from_dynamo
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return replaced(owner, name, staticmethod(call) if name == "__new__" else call)
+
+
+def _is_serializing(frame: Any) -> bool:
+    """``torch.load`` takes the address of each storage, only to compare it with 0."""
+    while frame.f_globals.get("__name__") == "torch.storage":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "torch.serialization"
+
+
+class Unseen:
+    def __init__(self, pagers: Pagers, mode: PagingMode) -> None:
+        self._pagers, self._mode = pagers, mode
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        guards = torch._C._dynamo.guards
+        rows: list[tuple[Any, str, Callable[..., Any]]] = [
+            (Tensor, "data_ptr", self._address),
+            (UntypedStorage, "data_ptr", self._address),
+            *(
+                (owner, name, self._export)
+                for owner, names in _EXPORTS
+                for name in names
+            ),
+            (UntypedStorage, "__new__", self._new_storage),
+            (
+                UntypedStorage,
+                "new",
+                lambda _, storage: UntypedStorage(device=storage.device),
+            ),
+            (UntypedStorage, "resize_", self._resize),
+            (UntypedStorage, "resizable", self._is_resizable),
+            (UntypedStorage, "_share_fd_cpu_", self._share),
+            (UntypedStorage, "_share_filename_cpu_", self._share),
+            (torch._C.PyTorchFileReader, "get_storage_from_record", self._load),
+        ]
+        # Inductor's code allocates with these.
+        for kind in ("cpu", "cuda", "xpu"):
+            rows.append(
+                (guards, f"_empty_strided_{kind}", functools.partial(_empty, kind))
+            )
+        for owner, name, wrapper in rows:
+            if hasattr(owner, name):
+                undo.enter_context(wrapped(owner, name, wrapper))
+        interface = Tensor.__cuda_array_interface__.fget  # type: ignore[attr-defined]
+        export = property(functools.partial(self._export, interface))
+        undo.enter_context(replaced(Tensor, "__cuda_array_interface__", export))
+        undo.enter_context(self._in_new_threads())
+
+    def _in_new_threads(self) -> contextlib.AbstractContextManager[None]:
+        start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+        def start_under_the_mode(thread: threading.Thread) -> None:
+            with self._mode.in_this_thread():
+                start(thread)
+
+        return replaced(threading.Thread, "_bootstrap_inner", start_under_the_mode)
+
+    def _find(self, owner: Any) -> tuple[Pager, Page] | None:
+        """The page of a tensor or of a storage, if some pager has a say in it."""
+        with torch._C.DisableTorchFunction():
+            storage = owner if isinstance(owner, UntypedStorage) else storage_of(owner)
+        if (
+            storage is None
+            or (pager := self._pagers.by_device.get(storage.device)) is None
+        ):
+            return None
+        page = pager.page_of(storage)
+        return None if page.place is Place.FOREIGN else (pager, page)
+
+    def _address(self, original: Callable[..., int], owner: Any) -> int:
+        if (found := self._find(owner)) is None:
+            return original(owner)
+        pager, page = found
+        page.before_write()
+        with pager.lock:
+            if pager.link.note_stream():  # a CUDA graph keeps it
+                pager.fix(page)
+            elif page.place is Place.EVICTED and not pager.works_in_place:
+                pager.fetch(page, must=True)
+            caller = sys._getframe(2)
+            module = caller.f_globals.get("__name__")
+            if module is None or module.startswith(_LAUNCHERS):
+                # Or else the fetch of the kernel's next operand may evict this one.
+                if pager.ledger.evicted and not pager.works_in_place:
+                    leases.take(page, caller)
+                return original(owner)
+            address = pinning_address(original(owner), page)
+            if not _is_serializing(caller):
+                leases.take(page, caller)
+        return address
+
+    def _export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        owner = args[0] if args else kwargs.get("data")
+        if (found := self._find(owner)) is None:
+            return original(*args, **kwargs)
+        pager, page = found
+        # ``numpy`` copies a tensor that is on an accelerator, or else raises.
+        is_numpy = original.__name__ == "numpy"
+        if is_numpy and pager.device.type != "cpu":
+            return original(*args, **kwargs)
+        page.before_write()
+        with pager.lock:
+            if pager.device.type != "cpu":
+                pager.fetch(page, must=True)
+                pager.ledger.change(page, is_fixed=True)
+                return original(*args, **kwargs)
+            # A CPU's page may as well stay in its file, which frees the room for good.
+            result = original(*args, **kwargs)
+            pager.ledger.change(page, is_fixed=True)
+            return result
+
+    def _allocating(self, pager: Pager, size: int, allocate: Callable[[], Any]) -> Any:
+        """What ``allocate`` returns, or None if the device has no room for it."""
+        with pager.lock:
+            pager.need_at_once(size)
+            if not pager.reserve(size) and pager.may_move and pager.works_in_place:
+                return None
+            for extra in pager.extra_sizes(size):
+                try:
+                    return allocate()
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    if not pager.recover(extra):
+                        if pager.may_move and pager.works_in_place:
+                            return None
+                        raise
+
+    def _new_storage(
+        self, original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any
+    ) -> Any:
+        """``deepcopy`` and ``torch.load`` allocate this way."""
+        allocate = functools.partial(original, kind, *args, **kwargs)
+        is_sized = len(args) == 1 and type(args[0]) is int and args[0] > 0
+        if not (is_sized and kind is UntypedStorage and kwargs.keys() <= {"device"}):
+            return allocate()
+        device = CPU if kwargs.get("device") is None else torch.device(kwargs["device"])
+        if (pager := self._pagers.of(device)) is None:
+            return allocate()
+        if (storage := self._allocating(pager, args[0], allocate)) is None:
+            return pager.new_on_host(args[0])
+        pager.add(storage)
+        pager.note_peak()
+        return storage
+
+    def _resize(self, original: Callable[..., Any], storage: Any, size: int) -> Any:
+        """FSDP frees and allocates its parameters this way."""
+        if (found := self._find(storage)) is None or not self._is_resizable(
+            None, storage
+        ):
+            return original(storage, size)
+        pager, page = found
+        page.before_write()
+        with pager.lock:
+            if page.place is Place.EVICTED and not size:
+                pager.discard(page)
+                return storage
+            page.pins += 1
+            try:
+                pager.fetch(page, own_pins=page.pins)
+                resize = functools.partial(original, storage, size)
+                if (
+                    page.place is Place.EVICTED
+                    or self._allocating(pager, size, resize) is None
+                ):
+                    pager.grow_on_host(page, size)
+                else:
+                    pager.ledger.update_size(page, storage)
+            finally:
+                page.pins -= 1
+            pager.note_peak()
+        return storage
+
+    def _is_resizable(self, _: object, storage: UntypedStorage) -> bool:
+        pager = self._pagers.by_device.get(storage.device)
+        page = pager and pager.ledger.find(storage)
+        if page and page.place is Place.EVICTED and not page.is_fixed:
+            return page.was_resizable
+        return is_resizable(storage)
+
+    def _share(self, original: Callable[..., Any], storage: Any, *args: Any) -> Any:
+        """The bytes go to shared memory, which is not the allocator's."""
+        if (found := self._find(storage)) is None:
+            return original(storage, *args)
+        pager, page = found
+        page.before_write()
+        with pager.lock, plainly():
+            result = original(storage, *args)
+            if page.block is not None:
+                pager.link.host.free(page.block)
+            pager.ledger.change(page, place=Place.FOREIGN, block=None)
+        return result
+
+    def _load(
+        self,
+        original: Callable[..., Any],
+        reader: Any,
+        name: str,
+        count: int,
+        kind: Any,
+    ) -> Tensor:
+        """``torch.load`` reads each storage into the CPU's memory first."""
+        read = functools.partial(original, reader, name, count, kind)
+        if (pager := self._pagers.of(CPU)) is None:
+            return read()
+        size = count * getattr(kind, "itemsize", 1)
+        with plainly():
+            if (tensor := self._allocating(pager, size, read)) is None:
+                pager.evict(size)
+                tensor = read()
+            pager.add(tensor.untyped_storage(), is_owned=True)
+        pager.note_peak()
+        return tensor
+
+
+def _empty(kind: str, _: object, size: Any, stride: Any, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype, device=kind)

@@ -1,0 +1,266 @@
+"""What the step knows of a graph, of each compile of it, and of each call."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+
+from ...memory_model.plan import Footprint, Plan
+from ...plan.planning import Frontier
+from ...plan.sharing import Mix, Share
+
+
+# A value for each of a graph's symbolic sizes.
+SizeValues = dict[sympy.Symbol, int]
+# Sizes that vary are planned for with this much to spare. More would leave a tenth of
+# the limit unused.
+_HEADROOM = 1.05
+
+
+@dataclass(eq=False)
+class StepGraph:
+    """One graph. It keeps its identity when Dynamo compiles it again."""
+
+    name: str
+    # The process's settings that its frontier was found under.
+    environment: object = None
+    input_shapes: str = ""
+    # The bytes that it allocates, as a polynomial in its symbols; empty if static.
+    growth: dict[sympy.Expr, float] = field(default_factory=dict)
+    # Its frontier at ``sizes``, which are those of its first compile.
+    sizes: SizeValues = field(default_factory=dict)
+    plans: list[Plan] = field(default_factory=list)
+    # The symbols that had taken several values when the step's plan was made.
+    varying: set[sympy.Symbol] = field(default_factory=set)
+    forward_flops: int = 0
+    # The parameters' gradients, which no plan and no batch size changes.
+    gradient_bytes: int = 0
+    # The bytes that handing its gradients over would free, and whether that is done.
+    early_gradient_bytes: int = 0
+    hands_over: bool = False
+    # The largest sizes that its share is for. None while it runs its first compile.
+    shared_sizes: SizeValues | None = None
+    # How many of the calls that wait at once may run its share.
+    shared_calls: float = math.inf
+    # False if a guard could not tell its calls apart: under a checkpoint, or under DDP.
+    can_mix: bool = True
+    # Whether the user has a checkpoint around it, or inside it.
+    has_checkpoint: bool = False
+    # Whether its saved tensors exist twice, or outlive their use: under saved-tensor
+    # hooks, or retain_graph=True.
+    holds_twice: bool = False
+
+    # The rest belongs to this process.
+    compiles: list[Compile] = field(default_factory=list)
+    # Dynamo's ids of the frames that it is part of.
+    frames: set[int | None] = field(default_factory=set)
+    # Whether its next call runs its share. The controller sets this; guards read it.
+    runs_share: bool = False
+    # Its calls under a checkpoint that await their backward. The checkpoint will run
+    # them again, and must then get the same compile, so ``runs_share`` may not change.
+    checkpointed: set[Call] = field(default_factory=set)
+    # Some of the parameters that it trains.
+    parameters: list[weakref.ref[Any]] = field(default_factory=list)
+    _loads: dict[tuple[int, ...], float] = field(default_factory=dict)
+
+    def detached(self) -> StepGraph:
+        """A copy without what belongs to this process, which can be pickled."""
+        return dataclasses.replace(
+            self,
+            compiles=[],
+            frames=set(),
+            runs_share=False,
+            checkpointed=set(),
+            parameters=[],
+            _loads={},
+        )
+
+    def reaches(self, variant: int) -> bool:
+        """Whether its frontier goes as far down as that variant."""
+        return any(variant <= plan.variant for plan in self.plans)
+
+    def learn_from(self, other: StepGraph) -> None:
+        """Take the frontier of a copy of this graph, if that goes further down."""
+        if not all(self.reaches(plan.variant) for plan in other.plans):
+            self.growth, self.sizes, self.plans = other.growth, other.sizes, other.plans
+            self.forward_flops, self._loads = other.forward_flops, {}
+            self.gradient_bytes = other.gradient_bytes
+            self.input_shapes = other.input_shapes
+
+    def load(self, sizes: SizeValues) -> float:
+        key = tuple((sizes := {**self.sizes, **sizes}).values())
+        if key not in self._loads:
+            terms = (size * float(e.xreplace(sizes)) for e, size in self.growth.items())
+            self._loads[key] = sum(terms) or 1
+        return self._loads[key]
+
+    def with_headroom(self, sizes: SizeValues) -> SizeValues:
+        """A size that varies will soon be a little larger still, so plan for that."""
+        return {
+            symbol: min(int(size * _HEADROOM), 1 << (size - 1).bit_length())
+            if symbol in self.varying or size != self.sizes.get(symbol)
+            else size
+            for symbol, size in sizes.items()
+        }
+
+    def is_within_share(self, sizes: SizeValues) -> bool:
+        planned = self.with_headroom(self.shared_sizes or {})
+        return self.load(sizes) <= self.load(planned)
+
+    def charged(self, footprint: Footprint) -> Footprint:
+        """What a call takes from the step, given its plan's footprint."""
+        forward, held, backward = footprint
+        extra = held * self.holds_twice
+        return Footprint(forward + extra, held, backward + extra)
+
+    def live_compiles(self, has_share: bool) -> list[Compile]:
+        return [c for c in self.compiles if c.has_share == has_share and not c.is_stale]
+
+    def scaled(self, plan: Plan, ratio: float) -> Plan:
+        """For ``ratio`` times the load. Only a recompile makes it exact."""
+        forward, held, backward = plan.footprint
+        fixed = min(self.gradient_bytes, backward)
+        backward = max(fixed + int((backward - fixed) * ratio), int(held * ratio))
+        footprint = self.charged(
+            Footprint(int(forward * ratio), int(held * ratio), backward)
+        )
+        time, flops = plan.time * ratio, plan.flops_redone * ratio
+        return plan._replace(footprint=footprint, time=time, flops_redone=flops)
+
+    def frontier(self, sizes: SizeValues, must_fit: bool = False) -> Frontier:
+        """Its plans for calls of up to ``sizes``.
+
+        If every call ``must_fit``, a graph whose sizes vary gets a share only where a
+        larger call could go back to the first compile.
+        """
+        load = self.load(self.with_headroom(sizes))
+
+        def plan_of(compile: Compile) -> Plan:
+            return self.scaled(compile.as_measured(), load / self.load(compile.sizes))
+
+        first = self.live_compiles(False)
+        now = (self.live_compiles(True) or first or self.compiles)[-1]
+        can_go_back = any(c.has_trace or c.guest for c in first) and self.can_mix
+        plans = [] if must_fit and self.growth and not can_go_back else self.plans
+        ratio = load / self.load(self.sizes)
+        return Frontier(
+            [self.scaled(plan, ratio) for plan in plans],
+            Share(plan_of(now), now.mix),
+            plan_of(first[-1]) if first and self.can_mix and not self.growth else None,
+            load,
+            self.forward_flops * ratio,
+            now.gradients_at_peak,
+        )
+
+    def take_share(self, share: Share, sizes: SizeValues) -> None:
+        """Make the compiles stale that do not run ``share``."""
+        if share != self.frontier(sizes).running:
+            self.give_up_share()
+            self.shared_sizes = sizes
+            self.shared_calls = math.inf if share.mix is None else share.mix.calls
+        elif self.live_compiles(True):
+            self.shared_sizes = sizes
+        else:
+            self.shared_sizes = None
+
+    def give_up_share(self) -> None:
+        self.shared_sizes = None
+        for compile in self.compiles:
+            compile.is_stale |= compile.has_share
+
+    def start_handing_over(self) -> None:
+        """That changes the memory of every plan, so the graph starts afresh."""
+        self.give_up_share()
+        self.hands_over, self.plans = True, []
+        for compile in self.compiles:
+            compile.is_stale = True
+
+    def keep_first_compile(self) -> None:
+        self.give_up_share()
+        self.plans = []
+        self.runs_share &= bool(self.checkpointed)
+
+    def awaits_compile(self) -> bool:
+        return self.shared_sizes is not None and not self.live_compiles(True)
+
+
+@dataclass(eq=False)
+class Compile:
+    """One compile of a graph. Dynamo guards on ``takes_calls``."""
+
+    graph: StepGraph
+    plan: Plan
+    sizes: SizeValues
+    # Whether it was made for the graph's share. If not, it is a first compile.
+    has_share: bool = False
+    mix: Mix | None = None
+    # Of a first compile: the room that it was made for, and the least room in which the
+    # default plan would have been taken.
+    room: float = 0
+    ample_room: float = math.inf
+    gradients_at_peak: int = 0
+    hands_over: bool = False
+    is_stale: bool = False
+    # The most that its calls were measured to take and to hold, or else 0.
+    measured: Footprint = Footprint(0, 0, 0)
+    # Whether a first compile has kept what it takes to make its graph's share, and the
+    # compile that was made from that. That *guest* runs behind the first one's guards.
+    has_trace: bool = False
+    guest: Compile | None = None
+
+    def detached(self) -> Compile:
+        graph = self.graph.detached()
+        return dataclasses.replace(self, graph=graph, has_trace=False, guest=None)
+
+    def as_measured(self) -> Plan:
+        """Its plan, corrected by what its calls really took."""
+        (forward, held, backward), seen = self.plan.footprint, self.measured
+        if not self.plan.is_exact:  # an overrun is counted apart, as the model's error
+            forward = min(seen.forward or forward, forward)
+            backward = min(seen.backward or backward, backward)
+        footprint = Footprint(forward, max(held, seen.held), backward)
+        return self.plan._replace(footprint=footprint)
+
+    @property
+    def is_current(self) -> bool:
+        if any(call.compile is self for call in list(self.graph.checkpointed)):
+            return True
+        return not self.is_stale and self.has_share == self.graph.runs_share
+
+    @property
+    def awaits_guest(self) -> bool:
+        return self.has_trace and self.graph.runs_share and not self.is_stale
+
+    @property
+    def takes_calls(self) -> bool:
+        has_guest = self.guest is not None and self.guest.is_current
+        return self.is_current or self.awaits_guest or has_guest
+
+
+@dataclass(eq=False)
+class Call:
+    compile: Compile
+    sizes: SizeValues
+    # Whether a checkpoint of the user's takes its saved tensors.
+    is_checkpointed: bool = False
+    # Whether it is that checkpoint's second run of a call, during the backward.
+    is_recompute: bool = False
+    # Whether saved-tensor hooks of the user's pack them.
+    is_hooked: bool = False
+    # The bytes of the gradients that its backward handed over, and that stayed.
+    kept_gradients: int = 0
+    # A weak reference to its autograd node, once it has returned with one.
+    node: Callable[[], Any] | None = None
+
+    @property
+    def footprint(self) -> Footprint:
+        """Roughly, if its sizes are not those of its compile."""
+        graph, compile = self.compile.graph, self.compile
+        ratio = graph.load(self.sizes) / graph.load(compile.sizes)
+        return graph.scaled(compile.plan, ratio).footprint

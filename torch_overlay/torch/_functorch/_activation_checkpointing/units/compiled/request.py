@@ -1,0 +1,78 @@
+"""One graph's way through the compiler, and how it becomes part of the step."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch._guards import CompileContext, TracingContext
+
+from ...graphs.autograd_nodes import in_backward
+from .controller import Controller
+from .graphs import Compile, StepGraph
+
+
+class GraphFacts(NamedTuple):
+    """What the step needs to know of a traced graph before it is planned."""
+
+    # The same whenever Dynamo traces the same graph again, in any process.
+    identity: str
+    device: torch.device
+    has_checkpoint: bool
+    # The bytes that handing its gradients over would free.
+    early_gradient_bytes: int
+
+
+@dataclass
+class CompileRecord:
+    """What a compile cache keeps beside the code. If empty, the code is not used."""
+
+    environment: object
+    facts: GraphFacts | None = None
+    compile: Compile | None = None
+
+
+@dataclass
+class StepRequest:
+    """Under a step limit, or for a step's report."""
+
+    has_limit: bool
+    # Whether a checkpoint of the user's is around the call that is being compiled.
+    is_checkpointed: bool
+    controller_for: Callable[[torch.device], Controller | None]
+    # The process's settings that decide which kernels run.
+    environment: object
+    may_use_the_cache: bool
+    # Whether its joint graph may be kept, to be cut again, and what keeps it.
+    may_keep_trace: bool = False
+    trace: Any = None
+    # The planner's answer, if the graph is part of the step.
+    answer: tuple[Controller, Compile] | None = None
+    # For the planner to fill in. It is set once the graph has been traced.
+    record: CompileRecord | None = None
+    # The latest record that the cache was allowed to use.
+    offered: CompileRecord | None = None
+
+    def join(self, controller: Controller, facts: GraphFacts) -> StepGraph:
+        if (graph := controller.graphs.get(facts.identity)) is None:
+            name = str(CompileContext.current_compile_id() or "unknown")
+            graph = controller.add_graph(
+                facts.identity, StepGraph(name, self.environment)
+            )
+        is_ddp = getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None)
+        graph.can_mix &= is_ddp is None and self.has_limit
+        # A reentrant checkpoint's first run has no gradients, so it compiles later.
+        graph.has_checkpoint |= (
+            facts.has_checkpoint or self.is_checkpointed or in_backward()
+        )
+        if self.has_limit:
+            graph.early_gradient_bytes = facts.early_gradient_bytes
+            if not graph.plans and not graph.compiles:
+                graph.gradient_bytes = facts.early_gradient_bytes
+                is_wanted = controller.accumulates
+                graph.hands_over = is_wanted and controller.gains_by_handing_over(graph)
+        return graph
+
+
+current_request: ContextVar[StepRequest | None] = ContextVar("request", default=None)
