@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-releases lint patches clean check-cuda
 .PHONY: bench bench-peak bench-limits bench-steps bench-slicing bench-time bench-long-runs bench-moves
-.PHONY: bench-startup bench-random-scripts
+.PHONY: bench-startup bench-random-scripts bench-eager
 
 demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
@@ -55,6 +55,9 @@ bench-long-runs: patches $(VENV)/.has-test
 
 bench-random-scripts: patches $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.random_scripts $(ARGS)
+
+bench-eager: patches $(VENV)/.has-test
+	SIM_SCALE=32 $(BIN)/python -m benchmarks.eager $(ARGS)
 
 bench-slicing: patches $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.slicing $(ARGS)

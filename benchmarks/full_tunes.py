@@ -158,7 +158,10 @@ def smollm2() -> Any:
     import transformers
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # Kernels from the hub know nothing of the simulated device.
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, use_kernels=False
+    )
 
 
 def _with_lora(model: Any) -> Any:
@@ -180,9 +183,8 @@ def _whole_job(
             return model(input_ids=tokens, labels=tokens).loss
 
         def train(file: str, resumes: bool) -> None:
-            model = (
-                (_with_lora(build()) if kind == "lora" else build()).to(device).train()
-            )
+            model = _with_lora(build()) if kind == "lora" else build()
+            model.to(device).train()
             if options.checkpoints:
                 model.gradient_checkpointing_enable({"use_reentrant": False})
             trained = [p for p in model.parameters() if p.requires_grad]

@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch_knapsack
 
@@ -29,6 +30,7 @@ import torch.nn.functional as F  # noqa: E402
 from torch import nn, Tensor  # noqa: E402
 from torch._functorch import config  # noqa: E402
 from torch._functorch._activation_checkpointing.session import session  # noqa: E402
+from torch._functorch._activation_checkpointing.units.tape import replay  # noqa: E402
 from torch.utils import _pytree as pytree  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
@@ -39,7 +41,7 @@ from .full_tunes import Lion  # noqa: E402
 WIDTH, WORDS, STEPS = 32, 256, 4
 # What oneDNN allocates inside one convolution or LSTM cannot be paged, so the meter's
 # cap is never below this. The limit is.
-LEAST_CPU = 768 * 2**10
+LEAST_CPU = 2**20
 
 
 class Square(torch.autograd.Function):
@@ -53,12 +55,21 @@ class Square(torch.autograd.Function):
         return 2 * gradient * ctx.saved_tensors[0]
 
 
+def _like(tensor: Tensor) -> Callable[[Tensor], Tensor]:
+    return functools.partial(Tensor.to, dtype=tensor.dtype)
+
+
+def _energy(x: Tensor) -> Tensor:
+    return x.sin().square().sum()
+
+
 class Block(nn.Module):
     """``x`` is a batch of sequences. Each kind has the parts that it needs."""
 
     KINDS = (
         *("mlp", "attention", "convolution", "experts", "lstm", "function"),
-        *("branch", "in_place", "buffer"),
+        *("branch", "in_place", "buffer", "own_hooks", "own_checkpoint", "data_edit"),
+        *("transform", "noise", "blank"),
     )
 
     def __init__(self, kind: str, calls: list[str]) -> None:
@@ -115,6 +126,34 @@ class Block(nn.Module):
         self.get_buffer("center").data.lerp_(x.detach().float().mean((0, 1)), 0.1)
         return y
 
+    def own_hooks(self, x: Tensor) -> Tensor:
+        hidden = self.up(x).sin()
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.half, _like(hidden)):
+            hidden = hidden.tanh()
+        return self.down(hidden.cos())
+
+    def own_checkpoint(self, x: Tensor) -> Tensor:
+        return checkpoint(self.mlp, x.sin(), use_reentrant=False).tanh()
+
+    def data_edit(self, x: Tensor) -> Tensor:
+        """The backward of ``sin`` reads the edit, and that of ``cos`` does not."""
+        y = (hidden := self.up(x)).sin().cos()
+        hidden.data.mul_(0.5)
+        return self.down(y)
+
+    def transform(self, x: Tensor) -> Tensor:
+        return self.down(torch.func.vmap(torch.func.grad(_energy))(self.up(x)))
+
+    def noise(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            scale = x.abs().mean(-1, keepdim=True)
+        return self.down((self.up(x + scale * torch.randn_like(x))).tanh())
+
+    def blank(self, x: Tensor) -> Tensor:
+        halves = (hidden := self.up(x)).new_empty(hidden.shape)
+        halves[..., :WIDTH], halves[..., WIDTH:] = x, hidden[..., WIDTH:]
+        return self.down(halves.sin().square())
+
     def forward(self, x: Tensor) -> Tensor:
         self.calls.append(self.kind)
         return x + getattr(self, self.kind)(x) / 2
@@ -148,7 +187,9 @@ class Script:
             self.habits -= {"penalty", "retain"}
         if {"attention", "lstm"} & set(kinds):  # their kernels have one derivative
             self.habits -= {"penalty"}
-        if "buffer" in kinds or "branch" in kinds or "attention" in kinds:
+        if "transform" in kinds:  # ``torch.func`` refuses saved-tensor hooks
+            self.habits -= {"checkpoint", "saved hooks"}
+        if {"buffer", "branch", "attention"} & set(kinds):
             self.habits -= {"checkpoint"}  # its second run would differ from its first
         self.name = f"{kinds} {sorted(self.habits)}"
         with torch.device(device if rng.random() < 0.5 else "cpu"):
@@ -157,6 +198,9 @@ class Script:
                 *(Block(kind, self.calls) for kind in kinds),
                 nn.Linear(WIDTH, WORDS),
             ).to(device)
+        # The script calls its blocks one by one, or as one model.
+        blocks = list(self.model)[1:-1]
+        self.parts = blocks if rng.random() < 0.3 else [nn.Sequential(*blocks)]
         self.make_optimizer = OPTIMIZERS[rng.choice(sorted(OPTIMIZERS))]
         self.optimizer = self.make_optimizer(self.model.parameters())
         self.average = copy.deepcopy(self.model) if "average" in self.habits else None
@@ -183,13 +227,11 @@ class Script:
         tokens = torch.tensor(
             torch.randint(WORDS, (8, length)).tolist(), device=self.device
         )
-        is_checkpointed = {
-            "checkpoint",
-            "reentrant",
-        } & self.habits and torch.is_grad_enabled()
+        checkpoints = {"checkpoint", "reentrant"} & self.habits
+        is_checkpointed = checkpoints and torch.is_grad_enabled()
         with self.forward_modes():
             x = first = self.model[0](tokens)
-            for block in list(self.model)[1:-1]:
+            for block in self.parts:
                 if is_checkpointed:
                     x = checkpoint(block, x, use_reentrant="reentrant" in self.habits)
                 else:
@@ -209,6 +251,8 @@ class Script:
         for _ in range(1 + ("accumulate" in self.habits)):
             loss = self.loss()
             if "edit weights" in self.habits:
+                for name in ("1.up.bias", "1.up.weight"):
+                    self.model.get_parameter(name).data.mul_(0.99)
                 self.model[-1].get_parameter("weight").data.mul_(0.99)
             if "retain" in self.habits:
                 loss.backward(retain_graph=True)
@@ -301,8 +345,21 @@ def without_the_swap() -> None:
     torch.UntypedStorage._swap_data_ptr_ = None  # type: ignore[attr-defined]
 
 
+@contextlib.contextmanager
+def counting_replays() -> Iterator[list[Any]]:
+    """The list gets each op that a tape runs again."""
+    ops, run = list[Any](), replay._run
+
+    def counted(note: Any, *rest: Any) -> Any:
+        ops.append(note.op)
+        return run(note, *rest)
+
+    with mock.patch.object(replay, "_run", counted):
+        yield ops
+
+
 def check(seed: int, device: Device, has_swap: bool = True) -> str:
-    """Whether anything moved. Raises if the two runs differ."""
+    """Whether anything was replayed or moved. Raises if the two runs differ."""
     logging.getLogger("torch._functorch").setLevel(logging.ERROR)
     if not has_swap:
         without_the_swap()
@@ -317,12 +374,14 @@ def check(seed: int, device: Device, has_swap: bool = True) -> str:
     device.resize(max(size, LEAST_CPU) if device.name == "cpu" else size)
     config.step_memory_limit = size if share else "lowest"  # type: ignore[attr-defined]
     script = Script(seed, device.name)
-    got = script.run()
+    with counting_replays() as replays:
+        got = script.run()
     if got != want:
         parts = [i for i, (a, b) in enumerate(zip(got, want)) if a != b]
         raise RuntimeError(f"seed {seed}, {script.name}: parts {parts} differ")
     pagers = session.current().pagers  # type: ignore[union-attr]
-    return "moved" if any(pager.traffic for pager in pagers) else "had room"
+    ways = ["replayed"] * bool(replays) + ["moved"] * any(p.traffic for p in pagers)
+    return " and ".join(ways) or "had room"
 
 
 def main() -> int:
@@ -340,7 +399,7 @@ def main() -> int:
             print(f"seed {seed}: {error}", file=sys.stderr, flush=True)
         outcomes[outcome] += 1
     print(*(f"{count} {outcome}" for outcome, count in outcomes.items()), sep="; ")
-    return int("WRONG" in outcomes)
+    return int("WRONG" in outcomes or not any("replayed" in key for key in outcomes))
 
 
 if __name__ == "__main__":

@@ -28,18 +28,18 @@ def run(rival: Rival, backend: str, limit: int) -> dict[str, Any]:
     options = ["--layers", str(rival.layers), "--backend", backend]
     options += [] if rival.compiles else ["--eager"]
     result = train("trainer", *options, limit=limit if rival.has_limit else None)
-    if "failure" in result or (rival.has_limit and result["redone"] == "-"):
+    is_planned = rival.has_limit and rival.compiles
+    if "failure" in result or (is_planned and result["redone"] == "-"):
         sys.exit(f"{rival} has not settled:\n{result}")
     return result
 
 
 STOCK = Rival(4, compiles=True)
-BY_REGION, WHOLE = Rival(4, has_limit=True), STOCK._replace(has_limit=True)
+EAGER, WHOLE = Rival(4, has_limit=True), STOCK._replace(has_limit=True)
 RATIOS = {
-    "By region: 32 layers against 4": (BY_REGION._replace(layers=32), BY_REGION),
-    "By region, against stock's compile": (BY_REGION, STOCK),
+    "Not compiled, against stock's compile": (EAGER, STOCK),
+    "The same on 32 layers": (EAGER._replace(layers=32), STOCK._replace(layers=32)),
     "Compiled whole, against stock's compile": (WHOLE, STOCK),
-    "A restart by region": (BY_REGION._replace(is_restart=True), BY_REGION),
     "A restart, compiled whole": (WHOLE._replace(is_restart=True), WHOLE),
 }
 

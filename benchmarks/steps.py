@@ -59,7 +59,8 @@ def train(
     env.setdefault("SIM_SCALE", "32")
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if found := re.search(r"^RESULT (.*)", done.stdout, flags=re.M):
-        shares = re.findall(r"redoing (\d+%)", done.stderr)
+        shares = re.findall(r"redoing (\d+%) of the eager", done.stderr)
+        shares = shares or re.findall(r"redoing (\d+%)", done.stderr)
         said = re.findall(r"\] (.*step_memory_limit.*)", done.stderr)
         redone = shares[-1] if shares else "-"
         return {**json.loads(found[1]), "redone": redone, "said": said}

@@ -11,3 +11,9 @@ extern "C" int keeps_its_address(c10::TensorImpl* impl, int count) {
   for (int i = 0; i < count; ++i) others.push_back(at::empty_like(others.back()));
   return address == x.const_data_ptr();
 }
+
+// And it writes with no sign that PyTorch could see.
+extern "C" void doubles_in_place(c10::TensorImpl* impl) {
+  float* values = impl->mutable_data_ptr_impl<float>();
+  for (int64_t i = 0; i < impl->numel(); ++i) values[i] *= 2;
+}

@@ -1,9 +1,11 @@
 """Small training loops, with their compiled code laid out in several ways."""
 
+import ctypes
 import gc
 import logging
 import random
 import re
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ from torch._functorch import config
 from torch._functorch._activation_checkpointing.session import session
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.devices.building import built
 from benchmarks.random_scripts import snapshot
 
 
@@ -227,12 +230,20 @@ def the_same_under_a_limit(device, script, limit, has_to_move=True):
     return messages
 
 
+def extension():
+    root = (Path(torch.__file__).parent / "lib").resolve().parent
+    flags = ["-std=c++20", f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
+    return ctypes.PyDLL(built(Path(__file__).with_name("extension.cpp"), "c++", flags))
+
+
 def complaints(messages):
     """Those that a run with no trouble does not get."""
     return [
         m
         for m in messages
-        if not re.search("planned a peak|turned on|room unused|as slow", m)
+        if not re.search(
+            "planned a peak|Recomputing frees|turned on|room unused|as slow", m
+        )
     ]
 
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import itertools
+import math
 
 import pytest
 import torch
-from loops import set_limit
+from loops import pager_of, set_limit
 from torch._functorch import config
+from torch._functorch._activation_checkpointing.units.tape import saved
 from torch.utils import _pytree as pytree
 
-from benchmarks.random_scripts import snapshot
+from benchmarks.random_scripts import counting_replays, snapshot
 
 
 # Under any mode PyTorch takes other formulas for these. docs/step.md lists them.
@@ -94,3 +96,53 @@ def test_values_gradients_and_strides_are_the_same(device, names):
         wrong = {op.name for op, *call, want in cases if outcome(op, *call) != want}
         assert wrong == set()
         config.step_memory_limit = None
+
+
+class Around(torch.nn.Module):
+    """The gradient of its weight needs the op's results, which only a replay has."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, op, sample):
+        given = sample.input, sample.args, sample.kwargs
+        first, args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, given)
+        results = pytree.tree_leaves(op(first, *args, **kwargs))
+        dense = (t for t in results if torch.is_tensor(t) and t.layout == torch.strided)
+        return sum((t * self.weight).abs().sum() for t in dense) + self.weight
+
+
+@pytest.mark.skipif(not saved.IS_SUPPORTED, reason="torch 2.9")
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize(
+    "names", [FEW, pytest.param((), marks=pytest.mark.slow)], ids=["few", "all"]
+)
+def test_a_replay_has_the_same_bits(device, names):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    def gradients(op, sample, drops):
+        torch.manual_seed(0)
+        loss = (around := Around())(op, sample)
+        pager_of(device).drop(math.inf if drops else 0)
+        given = pytree.tree_leaves((sample.input, sample.args, sample.kwargs))
+        leaves = [t for t in given if torch.is_tensor(t) and t.requires_grad]
+        found = torch.autograd.grad(loss, [around.weight, *leaves], allow_unused=True)
+        return snapshot([t for t in found if t is not None and not t.is_sparse])
+
+    set_limit("8GiB", step_memory_offload=False)
+    cases = []
+    for op in (op for op in op_db if op.name in names or not names):
+        if op.name.startswith(UNSTEADY):
+            continue
+        for function in filter(None, (op.op, op.inplace_variant)):
+            with contextlib.suppress(Exception):  # such as one with no derivative
+                samples = op.sample_inputs(
+                    "cpu", torch.float32, requires_grad=op.supports_autograd
+                )
+                for sample in itertools.islice(samples, 0, 12, 4):
+                    want = gradients(function, sample, False)
+                    cases.append((op.name, function, sample, want))
+    with counting_replays() as replays:
+        wrong = {name for name, *call, want in cases if gradients(*call, True) != want}
+    assert wrong == set() and len(replays) > len(cases) > len(FEW)

@@ -1,6 +1,7 @@
 """A few runs of the benchmarks that check values, and ``make check-cuda``."""
 
 import pytest
+from torch._functorch._activation_checkpointing.units.tape.saved import IS_SUPPORTED
 
 from benchmarks import check_cuda, long_runs, random_scripts
 
@@ -17,7 +18,8 @@ def test_random_scripts(device, has_swap):
     first = 20 * has_swap + 40 * (device.name == "sim")
     seeds = range(first, first + 10)
     outcomes = [random_scripts.check(seed, device, has_swap) for seed in seeds]
-    assert outcomes.count("moved") > len(seeds) // 2
+    for way in ("moved", "replayed") if IS_SUPPORTED else ("moved",):
+        assert sum(way in outcome for outcome in outcomes) >= 4
 
 
 @pytest.mark.only_on("sim")

@@ -27,6 +27,7 @@ from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.peak_planner import PeakLimitError
 from torch._functorch._activation_checkpointing.step_limit import end_step
+from torch._functorch._activation_checkpointing.units.tape.saved import IS_SUPPORTED
 from torch.utils.checkpoint import checkpoint
 
 
@@ -68,7 +69,7 @@ def test_under_inductor(device):
     )
 
 
-def test_what_eager_code_saves_is_paged(device):
+def test_eager_blocks_between_compiled_ones(device):
     want, used = in_eager_mode(device, with_eager_blocks, 4)
     messages = set_limit(limit := int(0.7 * used), step_memory_reserve=0)
     training = Training(device, with_eager_blocks).steps(3)
@@ -77,13 +78,12 @@ def test_what_eager_code_saves_is_paged(device):
         (training.losses, training.gradient), want, rtol=1e-6, atol=1e-8
     )
     assert complaints(messages) == []
-    line = messages[-1]
-    assert "off the device" in line
+    assert ("Recomputing frees" if IS_SUPPORTED else "off the device") in messages[-1]
     del training
     messages = set_limit(2 * used)
     Training(device, with_eager_blocks).steps(3)
     assert messages[-1].endswith("redoing 0% of the forward's FLOPs.")
-    set_limit(limit, step_memory_offload=False)
+    set_limit(limit // 3, step_memory_offload=False)
     with pytest.raises(PeakLimitError, match="nothing may move"):
         Training(device, with_eager_blocks).steps(3)
 

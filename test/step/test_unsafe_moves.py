@@ -10,7 +10,6 @@ import sys
 import tempfile
 import threading
 import types
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -19,6 +18,7 @@ import torch.distributed as dist
 from loops import (
     complaints,
     crowd_out,
+    extension,
     fill_the_device,
     is_evicted,
     KIB,
@@ -35,7 +35,6 @@ from torch._functorch._activation_checkpointing.memory import calls, host, pager
 from torch._functorch._activation_checkpointing.step_limit import StepLimitError
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.devices.building import built
 from benchmarks.random_scripts import without_the_swap
 
 
@@ -108,11 +107,7 @@ def test_python_takes_an_address_and_then_allocates(device):
 
 @everywhere
 def test_an_extension_takes_an_address_and_then_allocates(device):
-    root = (Path(torch.__file__).parent / "lib").resolve().parent
-    flags = ["-std=c++20", f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
-    library = ctypes.PyDLL(
-        built(Path(__file__).with_name("extension.cpp"), "c++", flags)
-    )
+    library = extension()
     fill_the_device(device, MIB)
     x = counting(device)
     assert library.keeps_its_address(ctypes.c_void_p(x._cdata), 16) == 1
@@ -180,10 +175,10 @@ def test_what_a_collective_or_a_cuda_graph_has_touched_stays(device):
     dist.all_reduce(reduced)
     captured.view(128, 128) @ captured.view(128, 128)
     torch.sim.is_current_stream_capturing = lambda: True
-    torch.accelerator.synchronize()
-    with torch.Stream(device.name):
+    torch.accelerator.current_stream().synchronize()
+    with torch.Stream(device.name) as stream:
         result = captured + 1
-    torch.accelerator.synchronize()
+    stream.synchronize()
     del torch.sim.is_current_stream_capturing
     crowd_out(device, 2 * MIB)
     assert not any(map(is_evicted, (reduced, captured, result)))
@@ -256,7 +251,7 @@ def test_a_device_that_cannot_work_in_place(device):
         mock.patch.object(calls.OpCall, "_on_device", checked),
         mock.patch("loops.complaints", lambda _: []),
     ):
-        messages = the_same_under_a_limit(device, script, 0.6)
+        messages = the_same_under_a_limit(device, script, 0.4)
     assert "moves only activations and optimizer state" in complaints(messages)[0]
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import shutil
 import signal
@@ -6,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch._functorch._activation_checkpointing.units.tape.saved import IS_SUPPORTED
 
 from torch_knapsack import cli, report_plots
 from torch_knapsack.report import load_report
@@ -67,6 +69,35 @@ def test_plan_only_stops_early_and_keeps_older_reports(explain, tmp_path):
     assert (result.returncode, result.stdout.count("== Graph")) == (0, 1)
     assert "stepped" not in result.stdout and "Only the first graph" in result.stdout
     assert len(list(tmp_path.glob("knapsack-reports/*.json"))) == 2
+
+
+EAGER = """
+import torch
+from torch import nn
+def block():
+    return nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32))
+model = nn.Sequential(*(block() for _ in range(8)))
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(3):
+    model(torch.ones(1024, 32)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.skipif(not IS_SUPPORTED, reason="torch 2.9")
+def test_a_script_that_does_not_compile_gets_other_sizes(explain, tmp_path):
+    def report(*options):
+        assert explain(EAGER, *options).returncode == 0
+        file = max(tmp_path.glob("knapsack-reports/*.json"), key=os.path.getmtime)
+        return json.loads(file.read_text())
+
+    smallest, middle, *_, largest = report()["sizes"]
+    assert smallest["limit_bytes"] < largest["limit_bytes"] / 2
+    assert smallest["share_redone"] > largest["share_redone"] == 0
+    plan = report("--limit", middle["limit"])["plan"]
+    assert plan["share_redone"] == pytest.approx(middle["share_redone"], abs=0.15)
+    assert plan["moved_bytes"] == 0
 
 
 def test_scripts_with_nothing_to_report(explain):

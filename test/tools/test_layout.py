@@ -30,7 +30,7 @@ ALLOWED = {
     " inductor rewrites",
     "memory": "warn peak_limit kernels",
     "plan": "memory_model",
-    "units": "warn peak_limit graphs memory_model search peak memory plan",
+    "units": "warn peak_limit graphs memory_model search kernels peak memory plan",
     "session": "peak_limit graphs memory units report",
     "report": "warn peak_limit graphs memory_model peak memory plan units",
     "hooks": "warn peak_limit settings graphs units session",

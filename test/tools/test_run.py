@@ -126,9 +126,9 @@ def test_a_limit_compiles_nothing_unless_that_is_asked_for(tool):
         return tool("run", *options, "--", "python", "-c", IS_DRIVEN).stdout
 
     assert is_driven() == "0 0\n"
-    assert is_driven("--limit", "1GiB") == "2 0\n"
-    assert is_driven("--limit", "1GiB", "--compile", "none") == "1 0\n"
-    assert is_driven("--limit", "1GiB", "--compile", "eager") == "2 1\n"
+    assert is_driven("--limit", "1GiB") == "3 0\n"
+    assert is_driven("--limit", "1GiB", "--compile", "none") == "2 0\n"
+    assert is_driven("--limit", "1GiB", "--compile", "eager") == "3 1\n"
 
 
 def test_a_backend_is_checked_before_the_command_starts(tool):
@@ -142,7 +142,7 @@ def test_activate_with_a_limit(plain_env):
     code += "from torch._functorch import config; print(config.step_memory_limit)"
     command = [sys.executable, "-c", code]
     result = subprocess.run(command, env=plain_env, capture_output=True, text=True)
-    assert result.stdout == "2 0\n1GiB\n"
+    assert result.stdout == "3 0\n1GiB\n"
 
 
 def test_the_view_keeps_the_bytecode_that_pip_compiled(tool, installed, tmp_path):

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn, Tensor
-from torch._functorch._activation_checkpointing.memory.mode import hidden_from_dynamo
+from torch._functorch._activation_checkpointing.memory.mode import (
+    compiled_frames_callback,
+    hidden_from_dynamo,
+)
 from torch._functorch._activation_checkpointing.session.session import listed
 from torch._functorch._activation_checkpointing.session.unseen import wrapped
 
@@ -54,7 +57,7 @@ class Driver:
     def _call(
         self, call: Callable[..., Any], module: Any, args: Any, kwargs: Any
     ) -> Any:
-        if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
+        if compiled_frames_callback() is not None:
             # The script has compiled what is around it.
             return call(module, args, kwargs)
         if self._calls.root is not None:

@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ def watch_writes(tensor: torch.Tensor, method: Callable[[], None]) -> bool:
     pager = _pager_of(tensor.device)
     for page in pager.pages_of([tensor]) if pager else ():
         if page.was_resizable and not (page.is_fixed or page.pins):
-            page.watch(method)
+            page.watch(weakref.WeakMethod(method))
             return True
     return False
 
@@ -83,7 +84,8 @@ def would_be_paged(nbytes: int, device: torch.device) -> bool:
         return False
     if pager.policy.limit == "lowest":
         return True
-    return nbytes > max(pager.target - pager.demand, _LARGE * pager.target)
+    room = pager.target - pager.demand + pager.droppable
+    return nbytes > max(room, _LARGE * pager.target)
 
 
 def with_its_own_code(function: Callable[..., Any]) -> types.FunctionType:

@@ -42,10 +42,10 @@ class OpCall:
     ) -> None:
         self.mode, self.pager, self.op, self.facts = mode, pager, op, facts
         self.args, self.kwargs, self.tensors = args, kwargs, tensors
-        self.needs = needs_of(op, args, kwargs, tensors)
+        self.needs = needs_of(op, facts, args, kwargs, tensors)
         # The operands' pages, which this call pins, by their key.
         self.pages: dict[int, Page] = {}
-        is_elsewhere = (kwargs.get("device") or pager.device).type != pager.device.type
+        is_elsewhere = (own := kwargs.get("device")) and own.type != pager.device.type
         # The bytes that its results add to the device, and those that it has reserved.
         self.results, self.promised = 0 if is_elsewhere else self.needs.results, 0
 
@@ -126,7 +126,7 @@ class OpCall:
         if evicted:
             self._fetch_operands(self.results + workspace)
         needed = self.results + workspace
-        if needed <= pager.room or not pager.may_move or pager.reserve(needed):
+        if needed <= pager.room or pager.reserve(needed) or not pager.may_move:
             return True
         if not pager.works_in_place:
             pager.evict(needed - pager.room)
@@ -196,7 +196,7 @@ class OpCall:
         if facts.is_custom and self.tensors and self._is_dense():
             # The ops that its kernel calls can then be paged.
             return run_under(self.mode, op, self._kind(), self.args, self.kwargs)
-        return run_plainly(op, self.args, self.kwargs, self.tensors)
+        return run_plainly(op, facts, self.args, self.kwargs, self.tensors)
 
     def _is_dense(self) -> bool:
         return all(map(is_dense, self.tensors))

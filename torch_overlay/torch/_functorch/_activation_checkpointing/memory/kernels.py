@@ -13,10 +13,11 @@ from torch._ops import OpOverload
 from torch.accelerator._peaks import peak_of
 
 from ..kernels.cpu_events import start_recording, stop_recording
-from .ops import backend_key, facts_of, has_kernel
+from .ops import backend_key, Facts, facts_of, has_kernel
 
 
 aten = torch.ops.aten
+_TRILINEAR = aten._trilinear.default
 _LAZY_VIEWS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 # In the dispatcher's order of preference.
 _COMPOSITES = (
@@ -38,7 +39,7 @@ def _keys_inside(op: OpOverload) -> tuple[list[DispatchKey], list[DispatchKey] |
         op, DispatchKey.ADInplaceOrView
     ):
         always.append(DispatchKey.ADInplaceOrView)
-    if op is aten._trilinear.default:  # it calls matmuls on behalf of ``bilinear``
+    if op is _TRILINEAR:  # it calls matmuls on behalf of ``bilinear``
         op, calls_ops = aten.bilinear.default, True
     inherited = [key for key in _AUTOCASTS if not has_kernel(op, key)]
     return always, inherited if calls_ops else None
@@ -79,11 +80,12 @@ def with_numbers_as_tensors(
     return args
 
 
-def run_plainly(op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+def run_plainly(
+    op: Any, facts: Facts, args: Any, kwargs: Any, tensors: list[torch.Tensor]
+) -> Any:
     """Run ``op`` on its ``tensors``. No mode sees the ops that its kernel calls."""
-    facts = facts_of(op)
     is_complex = facts.is_aten and any(map(torch.Tensor.is_complex, tensors))
-    calls_ops = facts.is_custom or facts.is_composite or op is aten._trilinear.default
+    calls_ops = facts.is_custom or facts.is_composite or op is _TRILINEAR
     if not (calls_ops or facts.is_foreach or is_complex):
         return op(*args, **kwargs)
     with as_without_a_mode(op):

@@ -18,7 +18,7 @@ from .swap import is_resizable
 _SMALL = 2**12
 # PyTorch's own C++ keeps the address of a list of lengths while it calls other ops.
 _MOST_LENGTHS_BYTES = 2**20
-_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+_PLAIN_DISPATCH, _Parameter = Tensor.__torch_dispatch__, torch.nn.Parameter
 
 
 def has_plain_dispatch(kind: Any) -> bool:
@@ -27,12 +27,11 @@ def has_plain_dispatch(kind: Any) -> bool:
 
 def storage_of(value: Any) -> UntypedStorage | None:
     """None unless ``value`` is a dense tensor with real memory of its own."""
-    if not isinstance(value, Tensor) or value.layout is not torch.strided:
-        return None
-    if type(value) is not Tensor and not has_plain_dispatch(type(value)):
+    is_usual = (kind := type(value)) is Tensor or kind is _Parameter
+    if not (is_usual or (isinstance(value, Tensor) and has_plain_dispatch(kind))):
         return None
     try:
-        return value.untyped_storage()
+        return value.untyped_storage() if value.layout is torch.strided else None
     except RuntimeError:  # one of functorch's wrappers
         return None
 
@@ -168,7 +167,9 @@ class Ledger:
             for part, kind in (parts, (gradient, Kind.BACKWARD)):
                 storage = storage_of(part)
                 if storage is not None and self.find(storage) is None:
-                    self.add(storage, kind, part)
+                    page = self.add(storage, kind, part)
+                    # It is too late to learn who has the address of a foreign one.
+                    page.is_fixed = page.place is Place.FOREIGN
 
     def read_allocator(self) -> None:
         """A CPU's allocator keeps no statistics, so its pages are all that is known."""

@@ -2,7 +2,8 @@
 
 A move runs on the current stream, between two *joins* of all the streams that the
 script has been seen to use. So no copy is ever in flight beside a kernel, not even
-beside one that the pager does not see, and the host does not wait.
+beside one that the pager does not see, and the host does not wait. Only
+``pipeline`` knows enough to copy beside the compute.
 """
 
 import contextlib
@@ -13,12 +14,12 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .host import HostMemory, is_wsl, MappedFiles, PinnedMemory
+from .host import Block, HostMemory, is_wsl, MappedFiles, PinnedMemory
 from .swap import address_of, storage_at
 
 
@@ -46,6 +47,15 @@ def bytes_in(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+class Mover(Protocol):
+    """What carries out a move: the link itself, or a pipeline."""
+
+    def copy(self, target: Tensor, source: Tensor) -> None: ...
+
+    def free(self, block: Block) -> None:
+        """The host's side of a page that has been fetched."""
+
+
 class Link:
     """A CPU's link. Its copies are done when they return."""
 
@@ -60,6 +70,10 @@ class Link:
     @functools.cached_property
     def access(self) -> Access:
         return Access.IN_PLACE
+
+    @property
+    def has_several_streams(self) -> bool:
+        return False
 
     def note_stream(self, stream: Any = None) -> bool:
         """An op is about to run. Returns whether it is being captured in a graph."""
@@ -79,6 +93,19 @@ class Link:
             self.join()
             target.copy_(source, non_blocking=True)
             self.join()
+
+    def free(self, block: Block) -> None:
+        self.host.free(block)
+
+    def copy_beside(self, target: Tensor, source: Tensor) -> Any:
+        """Copy after the work so far, but beside what follows. Returns an event."""
+        return self.copy(target, source)
+
+    def wait(self, event: Any) -> None:
+        """Order all later work after that event of ``copy_beside``."""
+
+    def await_side_streams(self) -> None:
+        """Order all later work after all that ``copy_beside`` has started."""
 
     def release(self, size: int, target: int) -> None:
         """That many bytes have been evicted, and their memory freed.
@@ -122,7 +149,6 @@ class Link:
         The host waits for the device.
         """
         end = self._now() if self._end is None else self._end
-        self.synchronize()
         paging = sum(self._seconds(*span) for span in self._spans)
         return self._seconds(end if self._start is None else self._start, end), paging
 
@@ -134,6 +160,8 @@ class _AcceleratorLink(Link):
         self._streams = {(stream := self._current()).stream_id: stream}
         self._first = stream.stream_id
         self._has_moved = False
+        # By whether they copy to the host.
+        self._side_streams: dict[bool, torch.Stream] = {}
 
     def _current(self) -> torch.Stream:
         return torch._C._accelerator_getStream(self.device.index)
@@ -175,6 +203,10 @@ class _AcceleratorLink(Link):
             return Access.AFTER_FETCH
         return Access.IN_PLACE
 
+    @property
+    def has_several_streams(self) -> bool:
+        return len(self._streams) > 1
+
     def note_stream(self, stream: Any = None) -> bool:
         stream = stream or self._current()
         if stream.stream_id == self._first and len(self._streams) == 1:
@@ -197,6 +229,31 @@ class _AcceleratorLink(Link):
         for stream in others:
             stream.wait_stream(current)
 
+    def copy_beside(self, target: Tensor, source: Tensor) -> Any:
+        if (is_outward := target.is_cpu) not in self._side_streams:
+            self._side_streams[is_outward] = torch.Stream(self.device)
+        stream, event = self._side_streams[is_outward], torch.Event(self.device)
+        self.join()
+        stream.wait_stream(self._current())
+        # Leaving a stream sets the device back, which would make a context on GPU 0.
+        with torch.accelerator.device_index(self.device.index), stream:
+            target.copy_(source, non_blocking=True)
+        event.record(stream)
+        return event
+
+    def wait(self, event: Any) -> None:
+        if event is not None:
+            with self.timed():
+                self._current().wait_event(event)
+            self.join()
+
+    def await_side_streams(self) -> None:
+        if self._side_streams:
+            with self.timed():
+                for stream in self._side_streams.values():
+                    self._current().wait_stream(stream)
+            self.join()
+
     def synchronize(self) -> None:
         torch.accelerator.synchronize(self.device.index)
 
@@ -213,6 +270,8 @@ class _AcceleratorLink(Link):
         return event
 
     def _seconds(self, start: Any, end: Any) -> float:
+        start.synchronize()
+        end.synchronize()
         return start.elapsed_time(end) / 1000
 
 

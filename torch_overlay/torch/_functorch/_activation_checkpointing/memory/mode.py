@@ -18,14 +18,20 @@ from .calls import OpCall
 from .kernels import run_plainly, run_under, with_numbers_as_tensors
 from .ledger import has_plain_dispatch, is_dense, storage_of
 from .limits import Policy
-from .ops import facts_of, needs_of, tensors_in, written_by
+from .ops import draws, Facts, facts_of, needs_of, tensors_in, written_by
 from .overflow import in_halves
-from .pager import Pager
+from .pager import Pager, this_thread
+from .pages import Place
 
 
 CPU = torch.device("cpu")
 # A ``foreach`` op with no room runs on parts of at most this share of the target.
 _FOREACH_SHARE = 1 / 16
+_LIFT_FRESH = torch.ops.aten.lift_fresh.default
+_RECORD_STREAM = torch.ops.aten.record_stream.default
+_UNLOCKED = contextlib.nullcontext()
+# Not None inside a function that the script has compiled.
+compiled_frames_callback = eval_frame.get_eval_frame_callback
 
 
 def hidden_from_dynamo(function: Any, with_callees: bool = True) -> Any:
@@ -149,23 +155,50 @@ class PagingMode(TorchDispatchMode):
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
-    def _run(self, pagers: Pagers, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        facts, tensors = facts_of(op), tensors_in(args)
+    def _run(
+        self, pagers: Pagers, op: Any, facts: Facts, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        tensors = tensors_in(args)
         if 0 < len(tensors) < len(facts.takes_no_numbers):
             args = with_numbers_as_tensors(facts.takes_no_numbers, args, tensors[0])
         if kwargs:
             tensors += tensors_in(kwargs.values())
         device = kwargs.get("device") or CPU
         for tensor in tensors:
-            if device.type == "cpu":
-                device = tensor.device
-            elif not tensor.is_cpu and tensor.device != device:
-                _bring_back(pagers, tensor)
+            if not tensor.is_cpu and (own := tensor.device) != device:
+                if device.type == "cpu":
+                    device = own
+                else:
+                    _bring_back(pagers, tensor)
         pager = pagers.of(device)
         if facts.is_composite and all(map(is_dense, tensors)):
             return run_under(self, op, device.type if tensors else "cpu", args, kwargs)
-        if pager is None:
-            return run_plainly(op, args, kwargs, tensors)
+        with draws if facts.is_seeded else _UNLOCKED:
+            if pager is None:
+                return run_plainly(op, facts, args, kwargs, tensors)
+            call = pagers, pager, op, facts, args, kwargs, tensors
+            if (tape := this_thread.tape) is None:
+                return self._run_paged(*call)
+            this_thread.tape = None  # it is not to see the ops inside this one
+            try:
+                return tape.run(*call[1:-1], functools.partial(self._run_paged, *call))
+            finally:
+                this_thread.tape = tape
+
+    def _run_paged(
+        self,
+        pagers: Pagers,
+        pager: Pager,
+        op: Any,
+        facts: Facts,
+        args: Any,
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+    ) -> Any:
+        if op is _LIFT_FRESH:
+            for lifted in pager.pages_of(tensors):
+                if lifted.place is Place.FOREIGN:  # ``from_numpy`` has made it
+                    lifted.is_fixed = True
         for tensor in written_by(facts, args, kwargs) if facts.written else ():
             page = pager.ledger.pages.get(id(storage_of(tensor)))
             if page is not None and page.watchers:
@@ -174,14 +207,15 @@ class PagingMode(TorchDispatchMode):
         if leases.held:
             leases.end_if_the_node_has()
         if facts.is_foreach and len(args[0]) > 1:
-            results = needs_of(op, args, kwargs, tensors).results
+            results = needs_of(op, facts, args, kwargs, tensors).results
             is_large = results > max(pager.room, _FOREACH_SHARE * pager.target)
             is_whole = pager.is_lowest or (
                 pager.ledger.evicted and not pager.works_in_place
             )
             if pager.may_move and (is_large or is_whole):
-                return in_halves(functools.partial(self._run, pagers, op), args, kwargs)
-        if op is torch.ops.aten.record_stream.default:
+                half = functools.partial(self._run, pagers, op, facts)
+                return in_halves(half, args, kwargs)
+        if op is _RECORD_STREAM:
             with pager.lock:
                 pager.link.note_stream(args[1])
         return OpCall(self, pager, op, facts, args, kwargs, tensors).run()
@@ -196,9 +230,9 @@ class PagingMode(TorchDispatchMode):
         if types and not is_traced and not all(map(has_plain_dispatch, types)):
             return NotImplemented  # a subclass turns it into ops on plain tensors
         with torch._C.DisableTorchFunction():
-            if is_traced or pagers is None or facts_of(op).is_view:
+            if is_traced or pagers is None or (facts := facts_of(op)).is_view:
                 return op(*args, **kwargs)
-            return self._run(pagers, op, args, kwargs)
+            return self._run(pagers, op, facts, args, kwargs)
 
 
 def _bring_back(pagers: Pagers, tensor: Tensor) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import re
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,6 +39,10 @@ _BATCH_NORM = re.compile(
 )
 _MOST_SIGNATURES = 2**15
 
+# Each random op runs under this lock, so that whoever holds it can set a generator back
+# without another thread drawing from that meanwhile.
+draws = threading.RLock()
+
 
 class Facts(NamedTuple):
     """The defaults are those of a higher-order op."""
@@ -50,7 +55,9 @@ class Facts(NamedTuple):
     is_composite: bool = False
     is_pointwise: bool = False
     is_foreach: bool = False
+    # Whether it may draw random numbers, and whether it is known to.
     is_random: bool = True
+    is_seeded: bool = False
     rereads: bool = True
     is_hungry: bool = True
     keeps_addresses: bool = False
@@ -98,6 +105,7 @@ def facts_of(op: Any) -> Facts:
     is_attention = "attention" in name
     return Facts(
         is_view=op.namespace == "profiler"
+        or (torch.Tag.inplace_view in op.tags and not _RESIZES.search(name))
         or (op.is_view and not (is_composite or is_custom or "lift_fresh" in name)),
         is_aten=op.namespace == "aten",
         is_custom=is_custom,
@@ -107,6 +115,7 @@ def facts_of(op: Any) -> Facts:
         is_random=is_custom
         or is_attention
         or torch.Tag.nondeterministic_seeded in op.tags,
+        is_seeded=torch.Tag.nondeterministic_seeded in op.tags,
         rereads=is_custom or bool(_REREADING.search(name)),
         is_hungry=is_custom or bool(_HUNGRY.search(name)),
         keeps_addresses=bool(_KEEPS_ADDRESSES.search(name)),
@@ -170,7 +179,9 @@ def _signature(values: Iterable[Any], facts: Facts) -> tuple[Any, ...]:
             if facts.may_resize and (storage := storage_of(value)) is not None:
                 parts += storage.nbytes(), value.storage_offset()
         elif isinstance(value, (list, tuple)):
-            parts.append(_signature(value, facts))
+            is_sizes = value and type(value[0]) is int and facts.is_aten
+            is_plain = is_sizes and not facts.is_foreach
+            parts.append(tuple(value) if is_plain else _signature(value, facts))
         elif isinstance(value, (int, float)):
             # A learning rate changes at every step, and changes no size.
             is_operand = facts.is_pointwise or facts.is_foreach or not facts.is_aten
@@ -254,11 +265,11 @@ def _is_transposed(tensor: Tensor) -> bool:
 
 
 def needs_of(
-    op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+    op: Any, facts: Facts, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
 ) -> Needs:
     """The mode corrects the answer in place, once it has seen such a call run."""
-    facts = facts_of(op)
-    key = op, _signature(args, facts), _signature(kwargs.values(), facts)
+    # ``facts_of`` keeps every op alive, and an op's own hash is slow.
+    key = id(op), _signature((*args, *kwargs.values()) if kwargs else args, facts)
     if (needs := _needs.get(key)) is None:
         if len(_needs) > _MOST_SIGNATURES:
             _needs.clear()

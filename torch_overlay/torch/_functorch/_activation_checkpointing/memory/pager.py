@@ -4,8 +4,8 @@ import contextlib
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,15 +17,16 @@ from .addresses import end_stale_leases, is_called_by_an_extension
 from .errors import HostFullError, is_out_of_memory, StepLimitError
 from .ledger import Ledger, storage_of
 from .limits import Policy, read_limit
-from .link import Access, bytes_in, link_of
+from .link import Access, bytes_in, link_of, Mover
 from .pages import current_kind, current_origin, Kind, Page, Place
 from .swap import address_of, is_resizable, storage_at, swap
 
 
 log = logging.getLogger(__name__)
 
-# A page of at least this share of the limit remembers the line that made it.
-_WORTH_NAMING = 1 / 2048
+# A page of at least this share of the limit remembers the line that made it: while the
+# demand is under half the limit, and from then on.
+_WORTH_NAMING = 1 / 64, 1 / 2048
 # What is large is looked at again once the demand is this many times as high.
 _WORTH_ANOTHER_LOOK = 1.05
 # The allocator is asked for its own count after this many new pages.
@@ -42,9 +43,36 @@ class Peak(NamedTuple):
     by_kind: tuple[int, ...] = (0,) * len(Kind)
 
 
+class Recomputed(NamedTuple):
+    """What a dropper has done in one step."""
+
+    # The most bytes that were dropped at once.
+    freed: int = 0
+    # Of the forward's FLOPs.
+    share: float = 0
+    slowdown: float = 1
+    # What it could have done, from nothing on: the bytes, share, and added time.
+    choices: Sequence[tuple[int, float, float]] = ()
+
+
+class Dropper(Protocol):
+    """What can free some pages for less than a move costs, and remake them later."""
+
+    def droppable(self) -> int: ...
+
+    def drop(self, size: float) -> int:
+        """Free ``size`` bytes, or as many as are worth it. Returns how many."""
+
+    def end_step(self, with_choices: bool) -> Recomputed: ...
+
+    def close(self) -> None: ...
+
+
 class _Thread(threading.local):
     # Whether a kernel is running further up the stack, which may have any address.
     is_in_a_kernel = False
+    # What runs this thread's ops on the mode's behalf, to take note of them.
+    tape: Any = None
 
 
 this_thread = _Thread()
@@ -74,6 +102,8 @@ class Pager:
         # The bytes that have crossed the link, those that kernels used in place too.
         self.traffic = 0
         self._new_pages = 0
+        self.dropper: Dropper | None = None
+        self.has_dropped = False
         with plainly():
             self.ledger.add_existing()
         self.ledger.read_allocator()
@@ -140,13 +170,18 @@ class Pager:
         return self.target - self.level - self.promised
 
     @property
+    def droppable(self) -> int:
+        with self.lock:
+            return self.dropper.droppable() if self.dropper else 0
+
+    @property
     def may_move(self) -> bool:
         is_allowed = self.policy.may_move or self.has_run_out
         return is_allowed and self.policy.limit is not None
 
     @property
     def works_in_place(self) -> bool:
-        with self.lock, plainly(), self._explaining_a_full_host():
+        with self.lock, plainly(), self.explaining_a_full_host():
             return self.link.access is Access.IN_PLACE
 
     def note_peak(self, workspace: int = 0, unplanned: int = 0) -> None:
@@ -225,7 +260,8 @@ class Pager:
         """For a storage that has just been allocated."""
         with self.lock:
             page = self.ledger.add(storage, current_kind(), tensor, is_owned)
-            if page.size >= _WORTH_NAMING * self.target:
+            is_tight = 2 * (self.ledger.resident + self.ledger.evicted) > self.target
+            if page.size >= _WORTH_NAMING[is_tight] * self.target:
                 page.origin = current_origin()
             self._new_pages += 1
             if not self._new_pages % _PAGES_PER_READING and not self.promised:
@@ -249,7 +285,7 @@ class Pager:
     # Moves
 
     @contextlib.contextmanager
-    def _explaining_a_full_host(self) -> Iterator[None]:
+    def explaining_a_full_host(self) -> Iterator[None]:
         try:
             yield
         except HostFullError as error:
@@ -263,7 +299,7 @@ class Pager:
             or is_called_by_an_extension()
         )
 
-    def _can_evict(self, page: Page) -> bool:
+    def can_evict(self, page: Page) -> bool:
         if page.pins or (storage := page()) is None:
             return False
         try:
@@ -285,17 +321,22 @@ class Pager:
             for page in queue.values():
                 if size <= 0:
                     break
-                if self._can_evict(page):
+                if self.can_evict(page):
                     found.append(page)
                     size -= page.size
         return found, size
 
-    def _place_on_host(self, page: Page, storage: UntypedStorage, size: int) -> None:
-        """Give ``storage`` that many bytes on the host, and its values so far."""
+    def _place_on_host(
+        self, page: Page, storage: UntypedStorage, size: int, mover: Mover
+    ) -> UntypedStorage:
+        """Give ``storage`` that many bytes on the host, and its values so far.
+
+        Returns a storage that has its old memory.
+        """
         host, old = self.link.host, page.block
         memory = host.bytes_of(block := host.allocate(size), size)
         if kept := min(size, storage.nbytes()):
-            self.link.copy(memory[:kept], bytes_in(storage)[:kept])
+            mover.copy(memory[:kept], bytes_in(storage)[:kept])
         else:  # a stream may still be using the block's last owner
             self.link.join()
         address = address_of(memory.untyped_storage()) + block.start
@@ -310,17 +351,20 @@ class Pager:
         self.traffic += kept
         if old is not None:
             host.free(old)
+        return other
 
-    def _evict(self, page: Page) -> None:
+    def evict_page(self, page: Page, mover: Mover) -> UntypedStorage | None:
+        """Its memory on the device is freed with the storage that this returns."""
         page.assert_place(Place.RESIDENT)
-        if (storage := page()) is not None:
-            self._place_on_host(page, storage, storage.nbytes())
+        if (storage := page()) is None:
+            return None
+        return self._place_on_host(page, storage, storage.nbytes(), mover)
 
     def grow_on_host(self, page: Page, size: int) -> None:
         """For a storage that is to be ``size`` bytes large, with no room for that."""
-        with self.lock, plainly(), self._explaining_a_full_host():
+        with self.lock, plainly(), self.explaining_a_full_host():
             if (storage := page()) is not None:
-                self._place_on_host(page, storage, size)
+                self._place_on_host(page, storage, size, self.link)
                 self.traffic += size
 
     def discard(self, page: Page) -> None:
@@ -341,12 +385,29 @@ class Pager:
         self.grow_on_host(page, size)
         return storage
 
+    def drop(self, size: float) -> int:
+        """Have the dropper free ``size`` bytes, and return how many it has."""
+        with self.lock:
+            freed = self.dropper.drop(size) if self.dropper and size > 0 else 0
+            self.has_dropped |= freed > 0
+            self.link.release(freed, self.target)
+            return freed
+
+    def make_room_by_dropping(self, size: int) -> bool:
+        """Whether there is room for ``size`` bytes, with no move."""
+        with self.lock:
+            # A buffer that was on the host frees no room.
+            while (missing := size - self.room) > 0:
+                if not self.drop(missing):
+                    return False
+            return True
+
     def evict(self, size: int, is_partial: bool = True) -> int:
         """Evict ``size`` bytes, and return how many were freed.
 
         If there are not so many, all are evicted, or unless ``is_partial``, none.
         """
-        with self.lock, plainly(), self._explaining_a_full_host():
+        with self.lock, plainly(), self.explaining_a_full_host():
             if size <= 0 or not self.may_move or not self.may_swap():
                 return 0
             if (access := self.link.access) is not Access.IN_PLACE:
@@ -364,14 +425,14 @@ class Pager:
             if missing > 0 and not is_partial:
                 return 0
             for page in pages:
-                self._evict(page)
+                self.evict_page(page, self.link)
             self.link.release(size - missing, self.target)
             return size - missing
 
     def reserve(self, size: int) -> bool:
         """Make room for ``size`` bytes. If that cannot be done, nothing moves."""
         with self.lock:
-            if size <= self.room:
+            if self.make_room_by_dropping(size):
                 return True
             if not self.promised:
                 self.ledger.read_allocator()
@@ -387,7 +448,13 @@ class Pager:
                     self.least = size
                     self._set_target()
 
-    def fetch(self, page: Page, own_pins: int = 0, must: bool = False) -> bool:
+    def fetch(
+        self,
+        page: Page,
+        own_pins: int = 0,
+        must: bool = False,
+        mover: Mover | None = None,
+    ) -> bool:
         """Bring a page back, and return whether it is on the device.
 
         The caller has ``own_pins`` of its pins, and no address. If it ``must``, the
@@ -398,6 +465,7 @@ class Pager:
                 return True
             if page.is_fixed or page.pins > own_pins or not self.may_swap():
                 return False
+            mover = mover or self.link
             memory = storage._host_memory  # type: ignore[attr-defined]
             start = address_of(memory.untyped_storage()) + memory.storage_offset()
             # C++ may have given it other memory, or Ctrl-C ended an earlier fetch.
@@ -406,14 +474,14 @@ class Pager:
                     return False
                 if (other := self.allocate(storage.nbytes())) is None:
                     return False
-                self.link.copy(bytes_in(other), memory)
+                mover.copy(bytes_in(other), memory)
                 self.link.share(other)
                 swap(storage, other)
                 self.traffic += page.size
             block, size = page.block, self.ledger.rounded(storage.nbytes())
             self.ledger.change(page, place=Place.RESIDENT, block=None, size=size)
             page.was_resizable = is_resizable(storage)
-            self.link.host.free(block)  # type: ignore[arg-type]
+            mover.free(block)  # type: ignore[arg-type]
             return True
 
     def fetch_all(self, pages: list[Page]) -> None:
@@ -452,8 +520,10 @@ class Pager:
             extra *= 2
 
     def recover(self, size: int) -> int:
-        """The allocator has failed. Evict ``size`` bytes, and return how many went."""
+        """The allocator has failed. Free ``size`` bytes, and return how many went."""
         with self.lock:
+            if freed := self.drop(size):
+                return freed
             self.has_run_out = True
             if self.device.type != "cpu":
                 self.ledger.read_allocator()
@@ -462,6 +532,8 @@ class Pager:
 
     def close(self) -> None:
         """Bring back what the device has room for. The rest stays usable."""
+        if self.dropper is not None:
+            self.dropper.close()
         self.follow(Policy())
         for page in self.ledger.live():
             if not self.fetch(page) and not (page.pins or page.is_fixed):

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 
 import torch
 
@@ -19,6 +19,8 @@ from .host import Block
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# A weak reference to a function.
+Watcher = Callable[[], Callable[[], None] | None]
 
 
 class Kind(enum.IntEnum):
@@ -58,15 +60,14 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     is_small: bool
     was_resizable: bool
     # Each is called once, before anything may next write to the storage.
-    watchers: list[weakref.WeakMethod[Callable[[], None]]] | None
+    watchers: list[Watcher] | None
     kind: Kind
     # The line that made it, if it is large enough to be worth naming.
     origin: str | None
 
-    def watch(self, method: Callable[[], None]) -> None:
-        """``method`` is held weakly."""
-        alive = [watcher for watcher in self.watchers or () if watcher() is not None]
-        self.watchers = [*alive, weakref.WeakMethod(method)]
+    def watch(self, watcher: Watcher) -> None:
+        alive = [other for other in self.watchers or () if other() is not None]
+        self.watchers = [*alive, watcher]
 
     def before_write(self) -> None:
         watchers, self.watchers = self.watchers, None
@@ -95,9 +96,8 @@ def current_kind() -> Kind:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_the_scripts(code: CodeType) -> bool | None:
+def _is_the_scripts(file: str) -> bool | None:
     """False for a library's code, and None for PyTorch's or Python's own."""
-    file = code.co_filename
     if file.startswith(_TORCH) or "torch_knapsack" in file or "torchinductor" in file:
         return None
     if "-packages" in file:
@@ -114,7 +114,7 @@ def current_origin() -> str:
         inner = ""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        is_the_scripts = _is_the_scripts(frame.f_code)
+        is_the_scripts = _is_the_scripts(frame.f_code.co_filename)
         if is_the_scripts or (is_the_scripts is not None and not inner):
             line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
             if is_the_scripts:

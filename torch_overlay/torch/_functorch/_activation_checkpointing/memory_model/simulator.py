@@ -99,12 +99,14 @@ class Simulator:
         found.sort()
         return found
 
-    def rebuild_cost(self, estimate: Estimate, buffer: BufferId) -> float:
-        """The cost of not saving ``buffer``, if all else that is saved stays."""
+    def to_rebuild(self, estimate: Estimate, buffer: BufferId) -> list[OpId]:
+        """What else is redone without ``buffer``, if all else that is saved stays."""
         ops, maker = self.graph.ops, self.graph.makers[buffer]
         needed = self._ancestors(ops[maker].inputs, estimate.saved, {INPUT})
-        redone = estimate.redone
-        return sum(ops[i].cost for i in (*needed, maker) if i not in redone)
+        return [i for i in (*needed, maker) if i not in estimate.redone]
+
+    def rebuild_cost(self, estimate: Estimate, buffer: BufferId) -> float:
+        return sum(map(self._costs.__getitem__, self.to_rebuild(estimate, buffer)))
 
     def _backward_order(self, saved: Buffers) -> list[OpId]:
         graph, own = self.graph, self._backward

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch._functorch import config
 
-from ..memory.pager import Pager
+from ..memory.pager import Pager, Recomputed
 from ..memory.pages import Kind
 from ..peak_limit import format_peak_limit, parse_peak_limit
 from ..plan.choosing import plan_step
@@ -101,26 +101,46 @@ def _of_compiled_graphs(controller: Controller) -> dict[str, Any]:
     }
 
 
-def _of_eager_code(pager: Pager, slowdown: float) -> dict[str, Any]:
-    demand = pager.peak.demand
+def _of_eager_code(
+    pager: Pager, slowdown: float, recomputed: Recomputed
+) -> dict[str, Any]:
+    demand, limit = pager.peak.demand, pager.limit
     moved = max(demand - pager.target, 0) * pager.policy.may_move
-    text = format_peak_limit(pager.limit.needed_for(demand))
-    roomy = {"limit": text, "limit_bytes": parse_peak_limit(text)}
+    ways = {
+        "recomputing": (recomputed.freed, recomputed.slowdown - 1),
+        "paging": (moved, slowdown - 1),
+    }
+    whole, choices = demand + recomputed.freed, recomputed.choices or [(0, 0.0, 0.0)]
+    # Some part of the step, such as the update, may need more than its forward.
+    parts = _breakdown(pager)
+    floor = parts["parameters"] + parts["gradients"] + parts["optimizer_state"]
+    choices = [row for row in choices if whole - row[0] >= floor] or choices[:1]
+    sizes = {}
+    for row in range(_SIZE_ROWS):
+        freed, share, added = choices[(len(choices) - 1) * row // (_SIZE_ROWS - 1)]
+        text = format_peak_limit(limit.needed_for(whole - freed))
+        totals = _totals(whole - freed, 0, share, {"recomputing": (freed, added)})
+        sizes[text] = {"limit": text, "limit_bytes": parse_peak_limit(text), **totals}
     return {
-        "plan": _totals(demand, moved, 0, {"paging": (moved, slowdown - 1)}),
-        "graphs": [],
-        "sizes": [roomy | _totals(demand, 0, 0, {})],
-        "timeline": [(demand, "other")],
+        "plan": _totals(demand, moved, recomputed.share, ways),
+        "sizes": list(sizes.values())[::-1],
     }
 
 
 def _describe(
-    pager: Pager, planner: object, steps: int, level: int, slowdown: float
+    pager: Pager,
+    planner: object,
+    steps: int,
+    level: int,
+    slowdown: float,
+    recomputed: Recomputed,
 ) -> dict[str, Any]:
+    body: dict[str, Any] = {"graphs": [], "timeline": [(pager.peak.demand, "other")]}
     if isinstance(planner, Controller) and planner.has_measured(pager):
         body = _of_compiled_graphs(planner)
-    else:
-        body = _of_eager_code(pager, slowdown)
+    # Beside taped blocks, what is compiled is usually just the loss of deferred logits.
+    if "plan" not in body or len(recomputed.choices) > 1:
+        body |= _of_eager_code(pager, slowdown, recomputed)
     largest = (pager.largest or pager.ledger.by_origin()).most_common(_LARGEST)
     return {
         "device": str(pager.device),

@@ -1,10 +1,11 @@
 """Say what the limit costs on one device, and refuse a run that it cannot serve."""
 
 import logging
+import math
 
 from ..memory.errors import StepLimitError
 from ..memory.link import BYTES_PER_SECOND
-from ..memory.pager import Pager
+from ..memory.pager import Pager, Recomputed
 from ..memory.pages import Kind
 from ..peak_limit import format_peak_limit
 
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 _COSTS_MUCH = 1.25
 # Another line comes once paging is this many times as costly.
 _WORTH_REPEATING = 1.5
+# Or once this much more of the forward is redone.
+_MORE_REDONE = 0.25
 # The first steps are over after this many with no new optimizer and no larger batch.
 _FIRST_STEPS, _LARGER = 8, 1.25
 # It takes two steps to show what a run needs, since the first makes the state.
@@ -53,6 +56,8 @@ class Pace:
         self.slowdown = 1.0
         # The highest level of the last step.
         self.level = 0
+        # What eager code recomputed in the last step, and the share that was last said.
+        self.recomputed, self._said_share = Recomputed(), -math.inf
         self.start_stretch()
 
     def start_stretch(self) -> None:
@@ -119,6 +124,26 @@ class Pace:
             self._say_the_cost(what, traffic)
         self.start_stretch()
 
+    def note_recomputing(self, recomputed: Recomputed) -> None:
+        """For the step that is ending. The first one lacks the optimizer's state."""
+        self.recomputed, pager = recomputed, self._pager
+        is_news = recomputed.share > self._said_share + _MORE_REDONE
+        if (
+            recomputed.freed
+            and is_news
+            and self.steps
+            and pager.policy.limit != "lowest"
+        ):
+            self._said_share = recomputed.share
+            log.warning(
+                "step_memory_limit: a step peaks at %s, for the limit of %s. "
+                "Recomputing frees %s, redoing %.0f%% of the eager forward's FLOPs.",
+                *map(
+                    format_peak_limit, (self.level, pager.limit.size, recomputed.freed)
+                ),
+                100 * recomputed.share,
+            )
+
     def _say_the_lowest(self) -> None:
         pager = self._pager
         peak = pager.target if pager.is_lowest else pager.peak.demand
@@ -160,6 +185,8 @@ class Pace:
         if pager.policy.limit == "lowest" and self.steps >= _MEASURED_STEPS:
             self._say_the_lowest()
         # A step that fits may still have to fetch what a larger one has evicted.
+        recomputing *= self.recomputed.slowdown
+        spare += self.recomputed.freed
         slowdown = recomputing * (self.slowdown if demand > pager.target else 1)
         if is_first and max_slowdown is not None and slowdown > max_slowdown:
             raise self._refuse(

@@ -21,9 +21,11 @@ from ..memory.addresses import leases
 from ..memory.errors import HostFullError, StepLimitError
 from ..memory.host import MappedFiles
 from ..memory.mode import CPU, hidden_from_dynamo, Pagers, PagingMode
+from ..memory.ops import draws
 from ..memory.pager import Pager
 from ..memory.pages import Kind, phase
 from ..units.optimizers import kind_of, local
+from ..units.tape.taping import Taping
 from ..units.updates import coming_update, run_update, Update
 from .pace import Pace
 from .settings import read_settings, StepSettings
@@ -51,6 +53,9 @@ class SessionPlanner(Protocol):
 
     def end_step(self) -> tuple[int, float | None, int]:
         """Returns the first, third and fourth argument of ``Pace.end_step``."""
+
+    def has_measured(self, pager: Pager) -> bool:
+        """Whether there is a step to report on."""
 
     def close(self) -> None: ...
 
@@ -95,6 +100,8 @@ class Session:
         self.undo = undo = contextlib.ExitStack()
         Unseen(self.pagers, self.mode).install(undo)
         undo.enter_context(listed(nn.modules.module._call_wrappers, self._call_module))
+        taping = Taping(self.pagers)
+        undo.enter_context(listed(nn.modules.module._call_wrappers, taping.call))
         undo.enter_context(listed(optimizer_module._step_wrappers, self._run_step))
         undo.enter_context(self.mode.in_this_thread())
         atexit.register(self._at_exit)
@@ -103,9 +110,9 @@ class Session:
     def close(self) -> None:
         """Remove every hook, and bring back what the device has room for."""
         self.set_planner(None)
-        self.mode.pagers = None
         for pager in self.pagers:
             pager.close()
+        self.mode.pagers = None
         self.undo.close()
 
     def follow(self, settings: StepSettings) -> None:
@@ -233,6 +240,10 @@ class Session:
                 demand, recomputing, spare = planner.end_step()
             else:
                 demand, recomputing, spare = pager.take_demand(), 1.0, 0
+            if pager.dropper is not None:
+                with pager.lock:
+                    is_reported = config.activation_memory_report_dir is not None
+                    pace.note_recomputing(pager.dropper.end_step(is_reported))
             if level > pager.limit.size and pager.device != CPU:
                 # Something allocates where no mode sees it, and will do so again.
                 pager.lower_target(min(level - pager.target, pager.limit.size // 16))
@@ -252,13 +263,15 @@ class Session:
 
             pace, self._has_reported = self.pace_of(pager), True
             level = pace.level or pager.take_level()
-            write_step_report(pager, self.planner, pace.steps, level, pace.slowdown)
+            facts = pace.steps, level, pace.slowdown, pace.recomputed
+            write_step_report(pager, self.planner, *facts)
 
     def _at_exit(self) -> None:
         # The script may have died of an error that leaves the device unusable.
         with contextlib.suppress(RuntimeError):
             for pager in self.pagers:
-                if not self._has_reported and (self._has_trained or self.planner):
+                has_step = self.planner is not None and self.planner.has_measured(pager)
+                if not self._has_reported and (self._has_trained or has_step):
                     self.report(pager)
                 pager.take_level()
                 if (pace := self.pace_of(pager)).needs_moves():
@@ -322,6 +335,7 @@ def _watch_forks() -> None:
             after_in_parent=functools.partial(tell, "after_fork", False),
             after_in_child=functools.partial(tell, "after_fork", True),
         )
+        os.register_at_fork(after_in_child=draws._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def follow_config() -> None:

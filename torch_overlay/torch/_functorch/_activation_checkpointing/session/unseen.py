@@ -113,7 +113,7 @@ class Unseen:
 
         return replaced(threading.Thread, "_bootstrap_inner", start_under_the_mode)
 
-    def _find(self, owner: Any) -> tuple[Pager, Page] | None:
+    def _find(self, owner: Any, is_exported: bool = False) -> tuple[Pager, Page] | None:
         """The page of a tensor or of a storage, if some pager has a say in it."""
         with torch._C.DisableTorchFunction():
             storage = owner if isinstance(owner, UntypedStorage) else storage_of(owner)
@@ -122,8 +122,11 @@ class Unseen:
             or (pager := self._pagers.by_device.get(storage.device)) is None
         ):
             return None
-        page = pager.page_of(storage)
-        return None if page.place is Place.FOREIGN else (pager, page)
+        if (page := pager.page_of(storage)).place is Place.FOREIGN:
+            page.before_write()
+            page.is_fixed |= is_exported
+            return None
+        return pager, page
 
     def _address(self, original: Callable[..., int], owner: Any) -> int:
         if (found := self._find(owner)) is None:
@@ -149,7 +152,7 @@ class Unseen:
 
     def _export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         owner = args[0] if args else kwargs.get("data")
-        if (found := self._find(owner)) is None:
+        if (found := self._find(owner, is_exported=True)) is None:
             return original(*args, **kwargs)
         pager, page = found
         # ``numpy`` copies a tensor that is on an accelerator, or else raises.
@@ -203,9 +206,8 @@ class Unseen:
 
     def _resize(self, original: Callable[..., Any], storage: Any, size: int) -> Any:
         """FSDP frees and allocates its parameters this way."""
-        if (found := self._find(storage)) is None or not self._is_resizable(
-            None, storage
-        ):
+        found = self._find(storage)
+        if found is None or not self._is_resizable(None, storage):
             return original(storage, size)
         pager, page = found
         page.before_write()
@@ -246,7 +248,7 @@ class Unseen:
             result = original(storage, *args)
             if page.block is not None:
                 pager.link.host.free(page.block)
-            pager.ledger.change(page, place=Place.FOREIGN, block=None)
+            pager.ledger.change(page, place=Place.FOREIGN, block=None, is_fixed=True)
         return result
 
     def _load(

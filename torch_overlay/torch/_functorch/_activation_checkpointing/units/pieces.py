@@ -11,6 +11,8 @@ import torch
 from torch import optim, Tensor
 
 from ..memory.pager import Pager
+from ..memory.pages import Page
+from ..memory.pipeline import pipeline_of
 from .optimizers import (
     copies_of,
     Group,
@@ -28,6 +30,8 @@ from .optimizers import (
 _ALIGNMENT = 2**10
 # The smallest piece is this share of the parameters, within these bounds.
 _LEAST_SHARE, _LEAST_BOUNDS = 1 / 256, (2**13, 2**25)
+# While one stage runs, the next is fetched, and room is made for the one after that.
+_IN_VIEW = 3
 
 
 def _stepping(optimizer: optim.Optimizer) -> Iterator[tuple[Group, Tensor]]:
@@ -90,6 +94,11 @@ class _Part:
         self._made, self.size = made, self._cut(param).nbytes
         self.tensor, self.state = param, dict[Any, Any]()
 
+    @property
+    def is_last(self) -> bool:
+        """Of its parameter's parts."""
+        return self._span is None or self._span.stop >= local(self._param).numel()
+
     def _cut(self, tensor: Any) -> Tensor:
         tensor = local(tensor)
         if self._span is None:
@@ -128,7 +137,7 @@ class _Part:
                 if key not in self._made:
                     self._made[key] = value.new_empty(local(param).shape)
                 self._cut(self._made[key]).copy_(value)
-        if self._span is None or self._span.stop >= local(param).numel():
+        if self.is_last:
             for key, value in self.state.items():
                 if key in self._made:
                     state[key] = with_local(param, self._made[key])
@@ -145,7 +154,11 @@ class _Part:
         return [local(value) for value in (*state.values(), *self._made.values())]
 
     def operands(self) -> list[Any]:
-        return [self.tensor, self.tensor.grad, *self.state.values()]
+        return [local(self._param), local(self._param.grad), *self.own_state()]
+
+    @property
+    def is_new(self) -> bool:
+        return not self._optimizer.state.get(self._param)
 
 
 def _parts(optimizer: optim.Optimizer, param: Tensor, size: int) -> Iterator[_Part]:
@@ -158,8 +171,11 @@ def _parts(optimizer: optim.Optimizer, param: Tensor, size: int) -> Iterator[_Pa
         yield _Part(optimizer, param, slice(start, start + length), made)
 
 
-def _pieces(optimizer: optim.Optimizer, size: int) -> list[tuple[Group, list[_Part]]]:
-    pieces: list[tuple[Group, list[_Part]]] = []
+_Piece = tuple[Group, list[_Part]]
+
+
+def _pieces(optimizer: optim.Optimizer, size: int) -> list[_Piece]:
+    pieces: list[_Piece] = []
     used = 0
     for group, param in _stepping(optimizer):
         for part in _parts(optimizer, param, size):
@@ -171,27 +187,82 @@ def _pieces(optimizer: optim.Optimizer, size: int) -> list[tuple[Group, list[_Pa
     return pieces
 
 
+def _stages(pieces: list[_Piece], size: int) -> list[list[_Piece]]:
+    """Runs of pieces with whole parameters, since a storage moves whole.
+
+    A bias alone would be too short for its neighbours' copies to overlap.
+    """
+    stages: list[list[_Piece]] = [[]]
+    used = 0
+    for piece in pieces:
+        stages[-1].append(piece)
+        used += sum(part.size for part in piece[1])
+        if piece[1][-1].is_last and 2 * used >= size:
+            stages.append([])
+            used = 0
+    return stages
+
+
+def _allocated_by(optimizer: optim.Optimizer, stage: list[_Piece]) -> int:
+    """The new state of all its pieces, and the temporaries of the largest."""
+    state = temporaries = 0
+    for group, parts in stage:
+        state += copies_of(optimizer, group) * sum(p.size for p in parts if p.is_new)
+        size = temporaries_of(optimizer, group) * sum(part.size for part in parts)
+        temporaries = max(temporaries, size)
+    return state + temporaries
+
+
+def _step_piece(
+    optimizer: optim.Optimizer,
+    step: Callable[..., object],
+    group: Group,
+    parts: list[_Part],
+) -> None:
+    for part in parts:
+        part.open()
+    stand_in = object.__new__(type(optimizer))
+    vars(stand_in).update(vars(optimizer))  # with what a GradScaler has set
+    stand_in.param_groups = [{**group, "params": [part.tensor for part in parts]}]
+    stand_in.state = defaultdict(dict, {part.tensor: part.state for part in parts})
+    step(stand_in)
+    del stand_in
+    for part in parts:
+        part.close()
+
+
 def step_in_pieces(
     optimizer: optim.Optimizer, step: Callable[..., object], pager: Pager, room: int
 ) -> None:
     """``step`` is the class's own, with no hooks. Pieces take about ``room`` bytes."""
+
+    def pages(stage: list[_Piece], of: Callable[[_Part], list[Any]]) -> list[Page]:
+        return pager.pages_of(
+            t for _, parts in stage for part in parts for t in of(part)
+        )
+
     size = max(room // _bytes_per_byte(optimizer), _least_size(optimizer))
     new = [param for _, param in _stepping(optimizer) if param not in optimizer.state]
-    for group, parts in _pieces(optimizer, size):
-        for part in parts:
-            part.open()
-        # An update goes over each tensor several times, so a fetch is worth its cost.
-        pager.fetch_all(pager.pages_of(t for part in parts for t in part.operands()))
-        stand_in = object.__new__(type(optimizer))
-        vars(stand_in).update(vars(optimizer))  # with what a GradScaler has set
-        stand_in.param_groups = [{**group, "params": [part.tensor for part in parts]}]
-        stand_in.state = defaultdict(dict, {part.tensor: part.state for part in parts})
-        step(stand_in)
-        del stand_in
-        for part in parts:
-            part.close()
-        # State is not needed again until the next update, so it leaves first.
-        pager.demote(pager.pages_of(t for part in parts for t in part.own_state()))
+    stages = _stages(_pieces(optimizer, size), size)
+    with pipeline_of(pager) as pipeline:
+        if pipeline is not None:  # until a stage is done, the last ones make room
+            pipeline.offer(
+                pages([p for stage in stages for p in stage], _Part.own_state)
+            )
+        for index, stage in enumerate(stages):
+            if pipeline is not None:
+                # An update goes over each tensor several times, so it is worth a fetch.
+                coming = stages[index : index + _IN_VIEW]
+                pipeline.advance(
+                    [pages(later, _Part.operands) for later in coming],
+                    _allocated_by(optimizer, stage),
+                )
+            for group, parts in stage:
+                _step_piece(optimizer, step, group, parts)
+            if pipeline is not None:
+                pipeline.offer(pages(stage, _Part.operands))
+            # State is not needed again until the next update, so it leaves first.
+            pager.demote(pages(stage, _Part.own_state))
     for param in new:  # a cut parameter's entry was made later than it would have been
         if param in optimizer.state:
             optimizer.state[param] = optimizer.state.pop(param)

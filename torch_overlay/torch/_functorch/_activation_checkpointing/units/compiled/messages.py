@@ -20,7 +20,11 @@ def describe_plan(evidence: Evidence, plan: StepPlan, pager: Pager) -> str:
         f"{plan.share_redone(evidence.frontiers):.0%} of the forward's FLOPs"
     )
     if plan.moved() and pager.policy.may_move and not is_lowest:
-        text += f", and moving {format_peak_limit(plan.moved())} off the device"
+        size = format_peak_limit(plan.moved())
+        if pager.has_dropped:  # which of the two it is shows only when the step runs
+            text += f", and having eager code recompute or move {size} more"
+        else:
+            text += f", and moving {size} off the device"
     elif plan.freed_by_pieces():
         text += ", and stepping the optimizer in pieces"
     return f"{text}."

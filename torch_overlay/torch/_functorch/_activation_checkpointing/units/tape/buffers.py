@@ -1,0 +1,100 @@
+"""The contents of a storage between two writes, and views of those contents."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ...memory.link import bytes_in
+from ...memory.pager import plainly
+from ...memory.pages import Page
+
+
+# Up to this size a storage is copied freely, as a batch norm's statistics are.
+SMALL = 2**15
+
+
+class Layout(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+            return tensor.set_(storage, self.offset, self.shape, self.stride)
+
+
+def layout_of(tensor: Any) -> Layout:
+    return Layout(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a dense tensor's layout and storage are all that there is to it."""
+    is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    return not (is_lazy or tensor.is_quantized or tensor.is_nested)
+
+
+def copy_of(storage: UntypedStorage) -> UntypedStorage:
+    with plainly():
+        source = bytes_in(storage)
+    with torch.no_grad():
+        return source.clone().untyped_storage()
+
+
+class Buffer:
+    """It has its contents in ``storage``, or can rebuild them with ``maker``, or both.
+
+    Only what a backward may still need is alive: a saved tensor refers to its buffer, a
+    buffer to its maker, and a maker to its operands' buffers.
+    """
+
+    __slots__ = (
+        *("storage", "maker", "page", "size", "number", "readers", "saves", "tape"),
+        *("is_made", "is_blank", "is_lost", "checksum", "__weakref__"),
+    )
+
+    def __init__(self, tape: weakref.ref[Any], page: Page, number: int) -> None:
+        self.storage: UntypedStorage | None = None
+        self.maker: Any = None
+        self.tape, self.number, self.size = tape, number, page.size
+        # How many notes read it, and the saved tensors that are views of it.
+        self.readers = 0
+        self.saves: list[weakref.ref[Any]] = []
+        # Whether a note has made it, and whether that was an ``empty``.
+        self.is_made = self.is_blank = False
+        # Whether it can neither be held nor rebuilt. Only on a tape that is recording.
+        self.is_lost = False
+        self.checksum: int | None = None
+        self.watch(page)
+
+    def watch(self, page: Page) -> None:
+        """``page`` has its contents, until the next write."""
+        self.page: Page | None = page
+        page.watch(weakref.ref(self))
+
+    def __call__(self) -> None:
+        """Something is about to write to its storage."""
+        page, self.page = self.page, None
+        if page is None or (storage := page()) is None:
+            return
+        # As in eager mode, the backward reads what is written, or else rejects it.
+        while self.saves:
+            if (saved := self.saves.pop()()) is not None:
+                saved.keep(storage)
+        tape, self.storage = self.tape(), None
+        if self.maker is not None or not self.readers or tape is None:
+            return
+        if self.size <= SMALL or not tape.do_without(self):
+            self.storage = copy_of(storage)
+
+
+class View(NamedTuple):
+    """An operand of a note."""
+
+    buffer: Buffer
+    layout: Layout

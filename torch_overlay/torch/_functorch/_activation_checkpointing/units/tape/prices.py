@@ -1,0 +1,69 @@
+"""What it costs to do without each of a tape's saved buffers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...graphs.sizes import TensorSpec
+from ...kernels.calls import KernelCall
+from ...kernels.costs import call_flops, call_seconds
+from ...memory_model.graph import BufferId, MemoryGraph, Op, Phase
+from ...search.ladder import ladder_of, Rung
+from .buffers import Buffer, Layout, View
+from .notes import Note
+
+
+class Prices(NamedTuple):
+    """They serve every tape with the same ops, in proportion to the bytes it saves."""
+
+    # A rung's buffers are places in the tape's list of saved ones.
+    rungs: list[Rung]
+    size: int
+    # Of the whole forward.
+    flops: int
+    seconds: float
+
+
+def _kernel_call(note: Note, device: torch.device) -> KernelCall:
+    def spec(layout: Layout) -> TensorSpec:
+        return TensorSpec(tuple(layout.shape), layout.stride, layout.dtype, device)
+
+    def described(value: Any) -> Any:
+        if isinstance(value, View):
+            return spec(value.layout)
+        if isinstance(value, (list, tuple)):
+            return tuple(map(described, value))
+        return None if isinstance(value, (torch.Tensor, torch.Generator)) else value
+
+    args, kwargs = note.arguments(list(map(described, note.values)))
+    results = tuple(spec(result.layout) for result in note.results)
+    one_or_all = results[0] if len(results) == 1 else results
+    return KernelCall(note.op, tuple(args), tuple(kwargs.items()), one_or_all)
+
+
+def prices_of(
+    notes: Sequence[Note], saved: Sequence[Buffer], device: torch.device
+) -> Prices:
+    """The model's backward only reads the saved buffers, the last one first."""
+    graph, ids = MemoryGraph(), dict[int, BufferId]()
+    for note in notes:
+        call = _kernel_call(note, device)
+        flops = call_flops(call)
+        inputs = {ids[n] for view in note.operands if (n := view.buffer.number) in ids}
+        made = [b for result in note.results if (b := result.buffer()) and b.maker]
+        outputs = graph.add_outputs(buffer.size for buffer in made)
+        ids.update(zip((buffer.number for buffer in made), outputs))
+        cost = call_seconds(call, flops, fused=False)
+        graph.ops.append(
+            Op(Phase.FORWARD, tuple(sorted(inputs)), outputs, 0, flops, cost)
+        )
+    flops, seconds = sum(op.flops for op in graph.ops), sum(op.cost for op in graph.ops)
+    places = {ids[buffer.number]: BufferId(n) for n, buffer in enumerate(saved)}
+    graph.ops += (Op(Phase.BACKWARD, (buffer,), ()) for buffer in reversed(places))
+    graph.savable = frozenset(places)
+    rungs = [
+        rung._replace(buffers=tuple(map(places.__getitem__, rung.buffers)))
+        for rung in ladder_of(graph)
+    ]
+    return Prices(rungs, graph.bytes_of(places), flops, seconds)
