@@ -188,7 +188,7 @@ def test_a_constant_that_changes_makes_another_graph(device):
     training = Training(device, repeating).steps(4)
     training.blocks.copies = 6
     training.steps(3)
-    assert complaints(messages) == [] and "The largest" in messages[-1]
+    assert complaints(messages) == [] and "as slow" in "".join(messages)
 
 
 def retain_a_graph_now_and_then(device, backend):
