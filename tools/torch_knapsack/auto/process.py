@@ -27,10 +27,6 @@ def say(text: str) -> None:
         print(f"torch-knapsack: {text}", file=sys.stderr, flush=True)
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def is_transformed() -> bool:
     """Whether a tracer or a transform is at work, which has to see the plain ops.
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._functorch._activation_checkpointing.graphs.autograd_nodes import in_backward
 from torch._functorch._activation_checkpointing.session.unseen import wrapped
 
-from ..process import in_backward, with_its_own_code
+from ..process import with_its_own_code
 
 
 # A caller is given up if this many of its latest calls have compiled.

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch._activation_checkpointing.graphs.autograd_nodes import in_backward
 
 from ..process import (
     Autocast,
     has_saved_tensor_hooks,
-    in_backward,
     is_transformed,
     would_be_paged,
 )

@@ -82,9 +82,6 @@ class Link:
     def join(self) -> None:
         """Order all later work on every stream after all work so far."""
 
-    def synchronize(self) -> None:
-        """Make the host wait for all work so far."""
-
     def share(self, storage: UntypedStorage) -> None:
         """The script may free this new storage while any of its streams uses it."""
 
@@ -188,7 +185,7 @@ class _AcceleratorLink(Link):
             log.debug("A kernel cannot use pinned memory", exc_info=True)
             return False
         finally:
-            self.synchronize()
+            torch.accelerator.synchronize(self.device.index)
             self.host.free(block)
 
     @functools.cached_property
@@ -253,9 +250,6 @@ class _AcceleratorLink(Link):
                 for stream in self._side_streams.values():
                     self._current().wait_stream(stream)
             self.join()
-
-    def synchronize(self) -> None:
-        torch.accelerator.synchronize(self.device.index)
 
     def share(self, storage: UntypedStorage) -> None:
         for stream in list(self._streams.values()) if len(self._streams) > 1 else ():

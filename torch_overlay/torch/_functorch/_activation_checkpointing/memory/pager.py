@@ -486,8 +486,8 @@ class Pager:
 
     def fetch_all(self, pages: list[Page]) -> None:
         """Have as many of these on the device together as there is room for."""
-        if self.device.type == "cpu" or not self.ledger.evicted:
-            return  # a CPU reads a mapped file as fast as any memory
+        if not self.ledger.evicted:
+            return
         with self.lock:
             for page in pages:
                 page.pins += 1

@@ -96,7 +96,7 @@ class Session:
         self._is_step_due = self._has_trained = self._has_reported = False
         # The calls of outermost modules in this stretch.
         self._calls = 0
-        # Whoever adds a hook for this session also adds what removes it.
+        # Whoever adds a hook for the step limit also adds here what removes it.
         self.undo = undo = contextlib.ExitStack()
         Unseen(self.pagers, self.mode).install(undo)
         undo.enter_context(listed(nn.modules.module._call_wrappers, self._call_module))
