@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-releases lint patches clean check-cuda
 .PHONY: bench bench-peak bench-limits bench-steps bench-slicing bench-time bench-long-runs bench-moves
-.PHONY: bench-startup bench-random-scripts bench-eager
+.PHONY: bench-startup bench-random-scripts bench-eager bench-hiding
 
 demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
@@ -58,6 +58,9 @@ bench-random-scripts: patches $(VENV)/.has-test
 
 bench-eager: patches $(VENV)/.has-test
 	SIM_SCALE=32 $(BIN)/python -m benchmarks.eager $(ARGS)
+
+bench-hiding: patches $(VENV)/.has-models
+	$(BIN)/python -m benchmarks.hiding $(ARGS)
 
 bench-slicing: patches $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.slicing $(ARGS)

@@ -8,6 +8,7 @@ import torch
 from torch import nn, Tensor
 
 from .language_model import LanguageModel
+from .streamed import Lion
 from .tutorials import checkpoint_each, logged, Options, trainer_arguments
 
 
@@ -21,23 +22,6 @@ class Wide(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.down(nn.functional.gelu(self.up(x)))
-
-
-class Lion(torch.optim.Optimizer):
-    """Stands for any optimizer from outside ``torch.optim``. It writes to ``.data``."""
-
-    def __init__(self, parameters: Any) -> None:
-        super().__init__(parameters, {"lr": 1e-4})
-
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for p in (p for p in group["params"] if p.grad is not None):
-                if "average" not in (state := self.state[p]):
-                    state["average"] = torch.zeros_like(p)
-                p.data.add_(
-                    state["average"].lerp(p.grad, 0.1).sign_(), alpha=-group["lr"]
-                )
-                state["average"].lerp_(p.grad, 0.01)
 
 
 def wide_model() -> nn.Sequential:

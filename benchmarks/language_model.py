@@ -14,7 +14,7 @@ def _redone(function: Callable[..., Tensor], *args: Tensor) -> Tensor:
 
 
 class Layer(nn.Module):
-    def __init__(self, width: int, heads: int, kv_heads: int) -> None:
+    def __init__(self, width: int, heads: int, kv_heads: int, hidden: int) -> None:
         super().__init__()
         self.heads = heads, kv_heads, kv_heads
         self.norms = nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
@@ -22,8 +22,8 @@ class Layer(nn.Module):
             nn.Linear(width, n * width // heads, False) for n in self.heads
         )
         self.out = nn.Linear(width, width, False)
-        self.gate, self.up = (nn.Linear(width, width * 7 // 2, False) for _ in range(2))
-        self.down = nn.Linear(width * 7 // 2, width, False)
+        self.gate, self.up = (nn.Linear(width, hidden, False) for _ in range(2))
+        self.down = nn.Linear(hidden, width, False)
 
     def attention(self, x: Tensor) -> Tensor:
         h = self.norms[0](x)
@@ -53,11 +53,14 @@ class LanguageModel(nn.Module):
         vocabulary: int = 4096,
         heads: int = 2,
         kv_heads: int = 2,
+        hidden: int | None = None,
+        layer: type[Layer] = Layer,
     ) -> None:
         super().__init__()
         self.embed = nn.Embedding(vocabulary, width)
         self.layers = nn.ModuleList(
-            Layer(width, heads, kv_heads) for _ in range(layers)
+            layer(width, heads, kv_heads, hidden or width * 7 // 2)
+            for _ in range(layers)
         )
         self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, vocabulary, False)
 

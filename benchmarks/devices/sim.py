@@ -105,6 +105,11 @@ def load(fragment: int = 0) -> None:
     sys.modules["torch.sim"] = module
 
 
+def set_rates(scale: float, tflops: float = 100, link_gbs: float = 25) -> None:
+    """In place of SIM_SCALE, SIM_TFLOPS and SIM_LINK_GBS."""
+    _library().sim_set_rates(*map(ctypes.c_double, (scale, tflops, link_gbs)))
+
+
 def resize(cap: int | None) -> None:
     """Set the size of the device."""
     torch.accelerator.empty_cache()  # or cached blocks would be handed out beyond it

@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.devices import sim
-from benchmarks.full_tunes import Lion
+from benchmarks.streamed import Lion
 
 
 def trained(model, loss, kind=torch.optim.AdamW):

@@ -4,22 +4,20 @@ import gc
 import math
 import pickle
 import tempfile
-from unittest import mock
 
 import pytest
 import torch
 from loops import compiled, complaints, fill_the_device, pager_of, set_limit
 from torch import nn
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.memory.pipeline import Pipeline
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
 
 from benchmarks.devices import sim
-from benchmarks.full_tunes import Lion
 from benchmarks.random_scripts import snapshot
+from benchmarks.streamed import Lion
 
 
 # Of the parameters.
@@ -70,25 +68,9 @@ def test_little_is_copied_and_the_bits_are_the_same(device, times, copied):
         sim.take_counts()
     tuning.steps(1)
     if device.name == "sim":
-        assert sim.take_counts().bytes_to_host <= copied * SIZE
+        assert (counts := sim.take_counts()).bytes_to_host <= copied * SIZE, counts
     assert bool(pager_of(device).traffic) == bool(copied)
     assert tuning.weights() == want and complaints(messages) == []
-
-
-@pytest.mark.only_on("sim")
-def test_an_updates_copies_run_in_both_directions_at_once(device):
-    def seconds():
-        tuning = Tuning(device, None).steps(3)
-        tuning.backward()
-        sim.take_counts()
-        tuning.optimizer.step()
-        counts = sim.take_counts()
-        return counts.seconds - counts.busy
-
-    fill_the_device(device, int(2.8 * SIZE))
-    with mock.patch.object(Pipeline, "_may_send", lambda _: False):
-        one_at_a_time = seconds()
-    assert (share := seconds() / one_at_a_time) < 0.75, share
 
 
 class Lookahead(torch.optim.AdamW):

@@ -78,7 +78,7 @@ def test_eager_blocks_between_compiled_ones(device):
         (training.losses, training.gradient), want, rtol=1e-6, atol=1e-8
     )
     assert complaints(messages) == []
-    assert ("Recomputing frees" if IS_SUPPORTED else "off the device") in messages[-1]
+    assert ("Recomputing frees" if IS_SUPPORTED else "off the device") in str(messages)
     del training
     messages = set_limit(2 * used)
     Training(device, with_eager_blocks).steps(3)

@@ -126,11 +126,49 @@ def step_memory_figure(report: Report) -> Figure:
     return figure
 
 
+_KINDS = {
+    "parameters": ("parameters", "#0072B2"),
+    "optimizer_state": ("optimizer state", "#56B4E9"),
+    "other": ("other tensors", "#999999"),
+    "backward": ("gradients", "#E69F00"),
+    "activations": ("activations", "#009E73"),
+}
+_LANES = {"to_host": "to the host", "to_device": "to the device", "compute": "compute"}
+
+
+def step_time_figure(report: Report) -> Figure:
+    trace, (unit, scale) = report["time_axis"], unit_for(report["measured_peak_bytes"])
+    figure = Figure(figsize=(8, 5.4), dpi=110, layout="constrained")
+    memory, lanes = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    times, *columns = zip(*trace["memory"])
+    sizes = dict(zip(trace["kinds"], columns))
+    labels, colors = zip(*_KINDS.values())
+    layers = ([size / scale for size in sizes[kind]] for kind in _KINDS)
+    memory.stackplot(times, *layers, labels=labels, colors=colors, step="post")
+    if report["limit_bytes"] is not None:
+        memory.axhline(report["limit_bytes"] / scale, color=CURRENT, label="limit")
+    memory.set(title="One step", ylabel=f"on the device ({unit})")
+    for row, lane in enumerate(_LANES):
+        spans = [(start, end - start) for start, end in trace[lane]]
+        color = CURRENT if lane == "compute" else STOCK
+        lanes.broken_barh(spans, (row - 0.35, 0.7), color=color, linewidth=0)
+    lanes.set_yticks(range(len(_LANES)), _LANES.values())
+    lanes.set(xlabel="seconds, reckoned from the measured rates", xlim=(0, None))
+    for axes in (memory, lanes):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize="small")
+    return figure
+
+
 def save_plots(report: Report, report_file: Path) -> list[Path]:
     files = []
     figures = frontier_figure, timeline_figure
     if report["kind"] == "step":
-        figures = step_sizes_figure, step_memory_figure
+        has_times = report.get("time_axis")
+        figures = (
+            step_sizes_figure,
+            step_time_figure if has_times else step_memory_figure,
+        )
     for name, draw in zip(("frontier", "memory"), figures):
         files.append(report_file.with_name(f"{report_file.stem}-{name}.png"))
         with warnings.catch_warnings():

@@ -75,6 +75,20 @@ class KernelCall(NamedTuple):
         return cls(target, *(_map(describe, part) for part in (args, kwargs, results)))
 
     @classmethod
+    def of_tensors(
+        cls, target: Any, args: Any, kwargs: Any, results: Any
+    ) -> KernelCall:
+        """For real tensors, whose sizes are plain numbers."""
+
+        def describe(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                shape = tuple(value.shape)
+                return TensorSpec(shape, value.stride(), value.dtype, value.device)
+            return value if isinstance(value, _PLAIN) else UNKNOWN
+
+        return cls(target, *(_map(describe, part) for part in (args, kwargs, results)))
+
+    @classmethod
     def of_node(cls, sizes: Sizes, node: Node) -> KernelCall:
         return cls.of(sizes, node.target, node.args, node.kwargs, node)
 

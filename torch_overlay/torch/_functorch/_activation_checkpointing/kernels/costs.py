@@ -44,6 +44,15 @@ _GATHERING = re.compile(r"\.(_unsafe_index|gather)\.|upsample|max_pool|grid_samp
 _OPAQUE_WIDTH = 1024
 
 
+def first_guess(device: torch.device) -> tuple[float, float, float]:
+    """Per second: FLOPs in 32 bits, FLOPs in 16 bits, and bytes."""
+    return (_CPU if device.type == "cpu" else _ACCELERATOR)[:3]
+
+
+def launch_seconds(device: torch.device) -> float:
+    return (_CPU if device.type == "cpu" else _ACCELERATOR).launch
+
+
 def _attention_flops(operands: list[TensorSpec], heads_first: bool) -> int | None:
     if len(operands) < 3 or any(len(spec.shape) < 3 for spec in operands[:3]):
         return None

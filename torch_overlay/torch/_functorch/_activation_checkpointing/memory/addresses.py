@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .pages import Page
+from .pages import Page, plainly
+from .swap import deleter_of
 
 
 _MOST_FRAMES = 96
@@ -158,12 +159,27 @@ def _file_at(address: int | None) -> bytes:
     return info.file or b""
 
 
+_backends: set[bytes] = set()
+
+
+def trust_the_backend_of(device: torch.device) -> None:
+    """A device from another package has kernels, such as autocast's, in its own library.
+
+    That library is found by the function that frees the device's memory.
+    """
+    if _libc() is not None and device.type == torch._C._get_privateuse1_backend_name():
+        with plainly(), contextlib.suppress(RuntimeError):
+            storage = torch.empty(1, device=device).untyped_storage()
+            _backends.add(_file_at(deleter_of(storage)))
+            _letter_for.cache_clear()
+
+
 @functools.cache
 def _letter_for(address: int) -> str:
     """T for PyTorch's code, P for Python's or the system's, and E for an extension."""
     file = _file_at(address)
     name = os.path.basename(os.fsdecode(file))
-    if _TORCH_LIBRARY.match(name):
+    if _TORCH_LIBRARY.match(name) or file in _backends:
         return "T"
     python = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
     return "P" if _SYSTEM_LIBRARY.match(name) or file == _file_at(python) else "E"

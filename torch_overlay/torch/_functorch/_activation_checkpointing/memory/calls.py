@@ -1,7 +1,7 @@
 """Run one op within the limit: make room first, and try again if it still fails."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,9 @@ class OpCall:
     is_captured = False
     # Whether there is room for its results, but not for the guess at its workspace.
     _is_watched = False
+    # The operands whose copies it leaves valid, and the event at its kernel's start.
+    _sealed: Sequence[Page] = ()
+    _start: Any = None
 
     def __init__(
         self,
@@ -103,6 +106,7 @@ class OpCall:
 
     def _fetch_operands(self, needed: int) -> None:
         pager, evicted = self.pager, self._evicted()
+        evicted.sort(key=lambda page: page.copy is None)  # the others may take its room
         if not pager.works_in_place:
             for page in evicted:
                 if not pager.fetch(page, own_pins=page.pins, must=True):
@@ -111,7 +115,7 @@ class OpCall:
             # Reading an operand once takes as long as fetching it, and takes no room.
             is_wanted = self.facts.rereads or pager.is_lowest
             for page in evicted:
-                if is_wanted or page.size + needed <= pager.room:
+                if is_wanted or page.copy or page.size + needed <= pager.room:
                     pager.fetch(page, own_pins=1)
 
     def _make_room(self, evicted: int) -> bool:
@@ -134,7 +138,7 @@ class OpCall:
         # A guess at the workspace is no reason to leave the results off the device.
         if not self.needs.is_measured and pager.reserve(self.results):
             pager.evict(needed - pager.room)
-            self._is_watched = self.facts.is_aten and self._is_dense()
+            self._is_watched = self.facts.is_aten and self.is_dense()
             return True
         may_use_in_place = self.results and not self.facts.rereads
         if may_use_in_place and self._with_operands_unpinned(
@@ -193,12 +197,12 @@ class OpCall:
             return overflow.run_watched(
                 self.mode, self.pager, op, self.args, self.kwargs
             )
-        if facts.is_custom and self.tensors and self._is_dense():
+        if facts.is_custom and self.tensors and self.is_dense():
             # The ops that its kernel calls can then be paged.
             return run_under(self.mode, op, self._kind(), self.args, self.kwargs)
         return run_plainly(op, facts, self.args, self.kwargs, self.tensors)
 
-    def _is_dense(self) -> bool:
+    def is_dense(self) -> bool:
         return all(map(is_dense, self.tensors))
 
     def _kind(self) -> str:
@@ -225,7 +229,7 @@ class OpCall:
         return result
 
     def _into_host(self) -> Any:
-        if not (self.facts.is_aten and self._is_dense()):
+        if not (self.facts.is_aten and self.is_dense()):
             return self._on_device()
         return overflow.run_into_host(
             self.mode, self.pager, self.op, self.args, self.kwargs
@@ -273,12 +277,13 @@ class OpCall:
         )
 
     def _note_results(self, result: Any, workspace: int, unplanned: int) -> None:
-        pager, ledger, size = self.pager, self.pager.ledger, 0
+        pager, ledger, size, new = self.pager, self.pager.ledger, 0, []
         ledger.collect()
-        for tensor in (result,) if type(result) is Tensor else tensors_in([result]):
+        results = [result] if type(result) is Tensor else tensors_in([result])
+        for tensor in results:
             if tensor.device == pager.device and (s := storage_of(tensor)) is not None:
                 if (page := ledger.find(s)) is None:
-                    page = pager.add(s, tensor)
+                    new.append(page := pager.add(s, tensor))
                 size += page.size * (page.key not in self.pages)
                 if self.facts.keeps_addresses or self.is_captured:
                     pager.fix(page)
@@ -290,6 +295,26 @@ class OpCall:
         self.needs.workspace += min(unplanned, max(self.results, self.needs.workspace))
         self.needs.results = max(self.needs.results, size)
         pager.note_peak(workspace, unplanned)
+        for page in self._sealed:
+            pager.copies.seal_again(page)
+        if pager.guide is not None and not self.is_captured:
+            pager.guide.after(self, self._start, result, results, new)
+
+    def _check_copies(self) -> None:
+        """Only ATen's simpler ops are trusted to write just what their schemas say."""
+        copies, facts = self.pager.copies, self.facts
+        if pages := [page for page in self.pages.values() if page.copy is not None]:
+            written = written_by(facts, self.args, self.kwargs)
+            keys = {id(storage_of(tensor)) for tensor in written}
+            for page in pages:
+                if page.key in keys or not facts.is_aten:
+                    copies.discard(page)
+            if not facts.is_hungry:
+                self._sealed = list(filter(copies.is_valid, pages))
+
+    def is_plain_run(self) -> bool:
+        """Whether its kernel will have all of its tensors on the device."""
+        return self._fits and not (self._is_watched or self._evicted())
 
     def _prepare(self) -> bool:
         """Pin the operands and make room. Returns whether the results have any."""
@@ -298,7 +323,7 @@ class OpCall:
         evicted = self._pin()
         if pager.link.note_stream():  # a CUDA graph will replay it on these addresses
             self.is_captured = True
-        fits = self.is_captured or self._make_room(evicted)
+        fits = self._fits = self.is_captured or self._make_room(evicted)
         if self.is_captured or self.facts.keeps_addresses:
             pages = list(self.pages.values())
             self._with_operands_unpinned(lambda: list(map(pager.fix, pages)))
@@ -306,16 +331,35 @@ class OpCall:
         if fits and not (self.facts.is_custom or self._is_watched):
             self.promised = self.results + self.needs.workspace
             pager.promised += self.promised
+        if pager.copies.pages:
+            self._check_copies()
+        if pager.guide is not None and not self.is_captured:
+            self._start = pager.guide.before(self)
         return fits
+
+    def _count_in_place(self, pages: list[Page]) -> None:
+        def size(tensors: list[Tensor]) -> int:
+            own = (t for t in tensors if id(storage_of(t)) in keys)
+            return sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in own)
+
+        clock, keys = self.pager.clock, {page.key for page in pages}
+        written = written_by(self.facts, self.args, self.kwargs)
+        with self.pager.lock:
+            ends = (
+                clock.copy(size(self.tensors), False),
+                clock.copy(size(written), True),
+            )
+            clock.wait(max(ends))
 
     def _first_try(self, fits: bool) -> Any:
         pager = self.pager
         if self.is_captured:
             return self._on_device()
-        in_place = sum(p.size for p in self._evicted()) if pager.ledger.evicted else 0
+        in_place = self._evicted() if pager.ledger.evicted else []
         if fits and not (in_place and pager.device.type != "cpu"):
             return self._on_device() if self.needs.is_measured else self._measuring()
-        pager.traffic += in_place * (pager.device.type != "cpu")
+        if pager.device.type != "cpu":
+            self._count_in_place(in_place)
         with pager.link.timed():
             return self._on_device() if fits else self._into_host()
 

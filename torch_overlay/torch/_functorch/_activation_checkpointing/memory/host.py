@@ -133,10 +133,13 @@ class HostMemory:
         del self._ends[block.slab, block.start + block.size]
         del self._free[bisect.bisect_left(self._free, block)]
 
+    def has_room(self, size: int) -> bool:
+        return bool(self._free) and self._free[-1].size >= size
+
     def allocate(self, size: int) -> Block:
         """Raises ``HostFullError``."""
         size += -size % ALIGNMENT
-        if not self._free or self._free[-1].size < size:
+        if not self.has_room(size):
             self._grow(size)
         found = self._free[bisect.bisect_left(self._free, (size,))]
         self._remove(found)
@@ -160,7 +163,7 @@ class HostMemory:
 
 
 class PinnedMemory(HostMemory):
-    _growth = 1 / 8
+    _growth = 1 / 16
 
     def _new_slab(self, size: int) -> Tensor:
         self._check_memory(size)

@@ -3,7 +3,7 @@
 import gc
 import itertools
 from collections import Counter, deque, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -75,11 +75,16 @@ class Ledger:
         # The resident pages that are not fixed, the least recently used first. The
         # second queue has the small ones.
         self.queues: tuple[OrderedDict[int, Page], ...] = OrderedDict(), OrderedDict()
+        self.away: dict[int, Page] = {}
+        # Each is called with a page whose storage has been freed.
+        self.on_free: list[Callable[[Page], None]] = []
         # A storage may be freed in any thread, at any time. It only leaves a note.
         self._freed: deque[Page] = deque()
         # In bytes. ``queued`` is the part of ``resident`` that is in the first queue.
         self.resident = self.evicted = self.queued = 0
-        self.by_kind = [0] * len(Kind)
+        self.by_kind, self.evicted_by_kind = [0] * len(Kind), [0] * len(Kind)
+        # The memory on the device to which evicted pages are being copied.
+        self.arriving = 0
         # What an accelerator's allocator holds beside the pages, such as workspaces.
         self.unseen = 0
 
@@ -91,6 +96,11 @@ class Ledger:
         self.by_kind[page.kind] += size
         if page.place is Place.EVICTED:
             self.evicted += size
+            self.evicted_by_kind[page.kind] += size
+            if sign > 0:
+                self.away[page.key] = page
+            else:
+                del self.away[page.key]
             return
         self.resident += size
         if page.size and not page.is_fixed:
@@ -113,6 +123,8 @@ class Ledger:
         if self.pages.get(page.key) is page:
             del self.pages[page.key]
             self.count(page, -1)
+            for tell in self.on_free:
+                tell(page)
             if page.block is not None:
                 self._host.free(page.block)
 
@@ -140,7 +152,8 @@ class Ledger:
         page.kind, page.was_resizable = kind, is_resizable(storage)
         page.place = Place.RESIDENT if page.was_resizable or is_owned else Place.FOREIGN
         page.block, page.origin, page.pins, page.is_fixed = None, None, 0, False
-        page.watchers = None
+        page.watchers = page.copy = page.label = None
+        page.chain = page.used_at = 0
         page.is_small = page.size < _SMALL or (
             tensor is not None
             and tensor.dtype is torch.int64
@@ -174,9 +187,10 @@ class Ledger:
     def read_allocator(self) -> None:
         """A CPU's allocator keeps no statistics, so its pages are all that is known."""
         if self.device.type != "cpu" and torch._C._accelerator_isAllocatorInitialized():
-            stats = torch._C._accelerator_getDeviceStats(self.device.index)
             self.collect()
-            self.unseen = stats["allocated_bytes"]["all"]["current"] - self.resident
+            stats = torch._C._accelerator_getDeviceStats(self.device.index)
+            allocated = stats["allocated_bytes"]["all"]["current"]
+            self.unseen = allocated - self.resident - self.arriving
 
     def live(self) -> Iterator[Page]:
         pages = list(self.pages.values())

@@ -1,9 +1,9 @@
 """Copy bytes between a device and its host, in order with all of the device's work.
 
 A move runs on the current stream, between two *joins* of all the streams that the
-script has been seen to use. So no copy is ever in flight beside a kernel, not even
-beside one that the pager does not see, and the host does not wait. Only
-``pipeline`` knows enough to copy beside the compute.
+script has been seen to use. So it is never in flight beside a kernel, not even
+beside one that the pager does not see, and the host does not wait. ``copies`` uses a
+side stream for each direction instead.
 """
 
 import contextlib
@@ -14,24 +14,21 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .host import Block, HostMemory, is_wsl, MappedFiles, PinnedMemory
+from .host import HostMemory, is_wsl, MappedFiles, PinnedMemory
 from .swap import address_of, storage_at
 
 
 log = logging.getLogger(__name__)
 
-# For plans, which have to be repeatable: an accelerator's rate each way, which is about
-# 60% of PCIe 4 with 16 lanes, and then a CPU's, which is that of a slow disk.
-BYTES_PER_SECOND = 20e9, 0.2e9
 # Cycles for which the device is kept busy, so that a missing wait shows in a trial.
 _SLOW_KERNEL = 10**6
 # The clock stops after this many moves, so that a step with no end holds few events.
-_MOST_SPANS = 2**15
+_MOST_SPANS = 2**16
 _LEAST_TO_RELEASE = 2**22
 
 
@@ -47,13 +44,10 @@ def bytes_in(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-class Mover(Protocol):
-    """What carries out a move: the link itself, or a pipeline."""
-
-    def copy(self, target: Tensor, source: Tensor) -> None: ...
-
-    def free(self, block: Block) -> None:
-        """The host's side of a page that has been fetched."""
+def _labelled(target: Tensor) -> Any:
+    """For PyTorch's profiler. It costs next to nothing while that is off."""
+    way = "evict" if target.is_cpu else "fetch"
+    return torch._C._profiler._RecordFunctionFast(f"step_memory_limit::{way}")
 
 
 class Link:
@@ -86,13 +80,10 @@ class Link:
         """The script may free this new storage while any of its streams uses it."""
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        with self.timed():
+        with self.timed(), _labelled(target):
             self.join()
             target.copy_(source, non_blocking=True)
             self.join()
-
-    def free(self, block: Block) -> None:
-        self.host.free(block)
 
     def copy_beside(self, target: Tensor, source: Tensor) -> Any:
         """Copy after the work so far, but beside what follows. Returns an event."""
@@ -116,38 +107,41 @@ class Link:
             if sys.platform == "linux":
                 getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
-    def _now(self) -> Any:
+    def mark(self) -> Any:
+        """The moment at which the work so far ends."""
         return time.perf_counter()
 
-    def _seconds(self, start: Any, end: Any) -> float:
+    def seconds_between(self, start: Any, end: Any) -> float:
         return end - start
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
         """The work that is queued inside this is put down to paging."""
         if len(self._spans) == _MOST_SPANS and self._end is None:
-            self._end = self._now()
+            self._end = self.mark()
         if self._is_timing or self._start is None or self._end is not None:
             yield
             return
-        start, self._is_timing = self._now(), True
+        start, self._is_timing = self.mark(), True
         try:
             yield
         finally:
             self._is_timing = False
-            self._spans.append((start, self._now()))
+            self._spans.append((start, self.mark()))
 
     def restart_clock(self) -> None:
-        self._start, self._end, self._spans = self._now(), None, []
+        self._start, self._end, self._spans = self.mark(), None, []
 
     def times(self) -> tuple[float, float]:
         """The seconds since ``restart_clock``, and those that paging took of them.
 
         The host waits for the device.
         """
-        end = self._now() if self._end is None else self._end
-        paging = sum(self._seconds(*span) for span in self._spans)
-        return self._seconds(end if self._start is None else self._start, end), paging
+        end = self.mark() if self._end is None else self._end
+        paging = sum(self.seconds_between(*span) for span in self._spans)
+        return self.seconds_between(
+            end if self._start is None else self._start, end
+        ), paging
 
 
 class _AcceleratorLink(Link):
@@ -234,7 +228,8 @@ class _AcceleratorLink(Link):
         stream.wait_stream(self._current())
         # Leaving a stream sets the device back, which would make a context on GPU 0.
         with torch.accelerator.device_index(self.device.index), stream:
-            target.copy_(source, non_blocking=True)
+            with _labelled(target):
+                target.copy_(source, non_blocking=True)
         event.record(stream)
         return event
 
@@ -258,12 +253,12 @@ class _AcceleratorLink(Link):
     def release(self, size: int, target: int) -> None:
         """An accelerator's allocator uses freed memory again by itself."""
 
-    def _now(self) -> Any:
+    def mark(self) -> Any:
         event = torch.Event(self.device, enable_timing=True)
         event.record(self._current())
         return event
 
-    def _seconds(self, start: Any, end: Any) -> float:
+    def seconds_between(self, start: Any, end: Any) -> float:
         start.synchronize()
         end.synchronize()
         return start.elapsed_time(end) / 1000

@@ -163,6 +163,8 @@ class Needs:
     is_measured: bool = False
     # The size to which each written tensor's storage grows, if that can be known.
     sizes_after: tuple[int, ...] = ()
+    # What the guide has found their kernels to compute.
+    work: Any = None
 
 
 _needs: dict[object, Needs] = {}

@@ -13,13 +13,15 @@ from torch.accelerator._peaks import take_peak
 
 from ..peak_limit import format_peak_limit
 from ..warn import warn_once
-from .addresses import end_stale_leases, is_called_by_an_extension
+from .addresses import end_stale_leases, is_called_by_an_extension, trust_the_backend_of
+from .clock import Clock
+from .copies import Copies, CopyState
 from .errors import HostFullError, is_out_of_memory, StepLimitError
 from .ledger import Ledger, storage_of
 from .limits import Policy, read_limit
-from .link import Access, bytes_in, link_of, Mover
-from .pages import current_kind, current_origin, Kind, Page, Place
-from .swap import address_of, is_resizable, storage_at, swap
+from .link import Access, bytes_in, link_of
+from .pages import current_kind, current_origin, Kind, Page, Place, plainly
+from .swap import address_of, is_resizable, make_sealable, storage_at, swap
 
 
 log = logging.getLogger(__name__)
@@ -60,7 +62,7 @@ class Dropper(Protocol):
 
     def droppable(self) -> int: ...
 
-    def drop(self, size: float) -> int:
+    def drop(self, size: float, at_any_price: bool) -> int:
         """Free ``size`` bytes, or as many as are worth it. Returns how many."""
 
     def end_step(self, with_choices: bool) -> Recomputed: ...
@@ -73,16 +75,10 @@ class _Thread(threading.local):
     is_in_a_kernel = False
     # What runs this thread's ops on the mode's behalf, to take note of them.
     tape: Any = None
+    is_replaying = False
 
 
 this_thread = _Thread()
-
-
-@contextlib.contextmanager
-def plainly() -> Iterator[None]:
-    """The pager's own ops are seen by no mode, and by no tensor subclass."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        yield
 
 
 class Pager:
@@ -99,13 +95,16 @@ class Pager:
         self.ledger = Ledger(device, self.link.host)
         # The bytes that running ops have reserved and not yet allocated.
         self.promised = 0
-        # The bytes that have crossed the link, those that kernels used in place too.
-        self.traffic = 0
+        self.clock = Clock(device.type == "cpu")
+        self.copies = Copies(self.link, self.ledger, self.clock)
+        # What hears of each op, and starts copies ahead of it: a ``Guide``.
+        self.guide: Any = None
         self._new_pages = 0
         self.dropper: Dropper | None = None
-        self.has_dropped = False
+        self.has_dropped = self.is_host_full = False
         with plainly():
             self.ledger.add_existing()
+        trust_the_backend_of(device)
         self.ledger.read_allocator()
         self.follow(policy)
 
@@ -159,11 +158,16 @@ class Pager:
     def level(self) -> int:
         with self.lock:
             self.ledger.collect()
-            return self.ledger.resident + self.ledger.unseen
+            return self.ledger.resident + self.ledger.unseen + self.ledger.arriving
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that have crossed the link, those that kernels used in place too."""
+        return self.clock.traffic
 
     @property
     def demand(self) -> int:
-        return self.level + self.ledger.evicted
+        return self.level + self.ledger.evicted - self.ledger.arriving
 
     @property
     def room(self) -> int:
@@ -190,11 +194,11 @@ class Pager:
         ``unplanned`` is what had to be evicted for it after an allocator's error.
         """
         ledger = self.ledger
-        level = ledger.resident + ledger.unseen + workspace
-        if level > self._recent_level:
+        held = ledger.resident + ledger.unseen + workspace
+        if (level := held + ledger.arriving) > self._recent_level:
             self._recent_level = level
             self._check(level)
-        if (demand := level + ledger.evicted + unplanned) > self._recent_demand:
+        if (demand := held + ledger.evicted + unplanned) > self._recent_demand:
             self._recent_demand = demand
         if demand > self.peak.demand:
             self.peak = Peak(demand, tuple(ledger.by_kind))
@@ -273,6 +277,7 @@ class Pager:
         with self.lock:
             if not page.is_fixed:
                 self.fetch(page)
+                self.copies.discard(page)
                 self.ledger.change(page, is_fixed=True)
 
     def demote(self, pages: Iterable[Page]) -> None:
@@ -302,6 +307,8 @@ class Pager:
     def can_evict(self, page: Page) -> bool:
         if page.pins or (storage := page()) is None:
             return False
+        if page.copy is not None:  # it was checked then, and this would break its seal
+            return True
         try:
             address_of(storage)
         except RuntimeError:  # a tensor that is known to be zero has no memory
@@ -326,21 +333,23 @@ class Pager:
                     size -= page.size
         return found, size
 
-    def _place_on_host(
-        self, page: Page, storage: UntypedStorage, size: int, mover: Mover
-    ) -> UntypedStorage:
-        """Give ``storage`` that many bytes on the host, and its values so far.
-
-        Returns a storage that has its old memory.
-        """
-        host, old = self.link.host, page.block
-        memory = host.bytes_of(block := host.allocate(size), size)
-        if kept := min(size, storage.nbytes()):
-            mover.copy(memory[:kept], bytes_in(storage)[:kept])
-        else:  # a stream may still be using the block's last owner
+    def _place_on_host(self, page: Page, storage: UntypedStorage, size: int) -> None:
+        """Give ``storage`` that many bytes on the host, and its values so far."""
+        host, old, kept = self.link.host, page.block, min(size, storage.nbytes())
+        if (block := self.copies.take(page)) is not None:
             self.link.join()
+            memory = host.bytes_of(block, size)
+        else:
+            memory = host.bytes_of(block := self.copies.new_block(size), size)
+            if kept:
+                self.link.copy(memory[:kept], bytes_in(storage)[:kept])
+                self.clock.wait(self.clock.copy(kept, is_outward=True))
+            else:  # a stream may still be using the block's last owner
+                self.link.join()
         address = address_of(memory.untyped_storage()) + block.start
         other = storage_at(address, self.device, size)
+        if self.device.type != "cpu":
+            make_sealable(other)
         if storage.nbytes() != size:
             swap(storage, UntypedStorage(0, device=self.device))
         swap(storage, other)
@@ -348,24 +357,23 @@ class Pager:
         storage._host_memory = memory  # type: ignore[attr-defined]
         size = self.ledger.rounded(size)
         self.ledger.change(page, place=Place.EVICTED, block=block, size=size)
-        self.traffic += kept
         if old is not None:
             host.free(old)
-        return other
 
-    def evict_page(self, page: Page, mover: Mover) -> UntypedStorage | None:
-        """Its memory on the device is freed with the storage that this returns."""
+    def evict_page(self, page: Page) -> None:
         page.assert_place(Place.RESIDENT)
-        if (storage := page()) is None:
-            return None
-        return self._place_on_host(page, storage, storage.nbytes(), mover)
+        if page.copy is not None:  # the copy may be all that keeps it alive
+            self.copies.finish(page.copy)
+        if (storage := page()) is not None:
+            self._place_on_host(page, storage, storage.nbytes())
 
     def grow_on_host(self, page: Page, size: int) -> None:
         """For a storage that is to be ``size`` bytes large, with no room for that."""
         with self.lock, plainly(), self.explaining_a_full_host():
             if (storage := page()) is not None:
-                self._place_on_host(page, storage, size, self.link)
-                self.traffic += size
+                self.copies.discard(page)
+                self._place_on_host(page, storage, size)
+                self.clock.wait(self.clock.copy(size, is_outward=True))
 
     def discard(self, page: Page) -> None:
         """Make an evicted storage empty, as ``resize_(0)`` does a resident one."""
@@ -385,20 +393,21 @@ class Pager:
         self.grow_on_host(page, size)
         return storage
 
-    def drop(self, size: float) -> int:
+    def drop(self, size: float, at_any_price: bool = False) -> int:
         """Have the dropper free ``size`` bytes, and return how many it has."""
         with self.lock:
-            freed = self.dropper.drop(size) if self.dropper and size > 0 else 0
+            dropper = self.dropper if size > 0 else None
+            freed = dropper.drop(size, at_any_price) if dropper else 0
             self.has_dropped |= freed > 0
             self.link.release(freed, self.target)
             return freed
 
-    def make_room_by_dropping(self, size: int) -> bool:
+    def make_room_by_dropping(self, size: int, at_any_price: bool = False) -> bool:
         """Whether there is room for ``size`` bytes, with no move."""
         with self.lock:
             # A buffer that was on the host frees no room.
             while (missing := size - self.room) > 0:
-                if not self.drop(missing):
+                if not self.drop(missing, at_any_price):
                     return False
             return True
 
@@ -422,10 +431,20 @@ class Pager:
             self.ledger.collect()
             end_stale_leases()
             pages, missing = self._victims(size)
+            arriving = self.ledger.arriving
+            if missing > 0 and arriving and (is_partial or missing <= arriving):
+                self.copies.discard_all(CopyState.ARRIVING)
+                missing -= arriving
             if missing > 0 and not is_partial:
                 return 0
-            for page in pages:
-                self.evict_page(page, self.link)
+            try:
+                for page in pages:
+                    self.evict_page(page)
+            except HostFullError:
+                self.is_host_full = True
+                if not (freed := self.drop(size, at_any_price=True)):
+                    raise
+                return freed
             self.link.release(size - missing, self.target)
             return size - missing
 
@@ -436,8 +455,11 @@ class Pager:
                 return True
             if not self.promised:
                 self.ledger.read_allocator()
-            missing = size - self.room
-            return missing <= 0 or self.evict(missing, is_partial=False) > 0
+            while (missing := size - self.room) > 0:
+                if not self.evict(missing, is_partial=False):
+                    # What is better moved than dropped may not be able to move.
+                    return self.make_room_by_dropping(size, at_any_price=True)
+            return True
 
     def need_at_once(self, size: int) -> None:
         """Under "lowest", one op or compiled call needs this much on the device."""
@@ -448,13 +470,21 @@ class Pager:
                     self.least = size
                     self._set_target()
 
-    def fetch(
-        self,
-        page: Page,
-        own_pins: int = 0,
-        must: bool = False,
-        mover: Mover | None = None,
-    ) -> bool:
+    def _is_in_its_block(self, storage: UntypedStorage) -> bool:
+        """C++ may have given it other memory, or Ctrl-C ended an earlier fetch."""
+        memory = storage._host_memory  # type: ignore[attr-defined]
+        start = address_of(memory.untyped_storage()) + memory.storage_offset()
+        return address_of(storage) == start
+
+    def prefetch(self, page: Page) -> bool:
+        """Start to copy an evicted page back. The caller has made room for it."""
+        if (storage := page()) is None or not self._is_in_its_block(storage):
+            return False
+        if (memory := self.allocate(storage.nbytes(), may_evict=False)) is not None:
+            self.copies.prefetch(page, storage, memory)
+        return memory is not None
+
+    def fetch(self, page: Page, own_pins: int = 0, must: bool = False) -> bool:
         """Bring a page back, and return whether it is on the device.
 
         The caller has ``own_pins`` of its pins, and no address. If it ``must``, the
@@ -465,24 +495,36 @@ class Pager:
                 return True
             if page.is_fixed or page.pins > own_pins or not self.may_swap():
                 return False
-            mover = mover or self.link
-            memory = storage._host_memory  # type: ignore[attr-defined]
-            start = address_of(memory.untyped_storage()) + memory.storage_offset()
-            # C++ may have given it other memory, or Ctrl-C ended an earlier fetch.
-            if address_of(storage) == start:
+            memory = self.copies.take(page)
+            if memory is None and self._is_in_its_block(storage):
                 if not (self.reserve(page.size) or must):
                     return False
-                if (other := self.allocate(storage.nbytes())) is None:
+                if (memory := self.allocate(storage.nbytes())) is None:
                     return False
-                mover.copy(bytes_in(other), memory)
-                self.link.share(other)
-                swap(storage, other)
-                self.traffic += page.size
-            block, size = page.block, self.ledger.rounded(storage.nbytes())
+                self.link.copy(bytes_in(memory), storage._host_memory)  # type: ignore[attr-defined]
+                self.clock.wait(self.clock.copy(memory.nbytes(), is_outward=False))
+            if memory is not None:
+                self.link.share(memory)
+                swap(storage, memory)
+            block: Any = page.block
+            size = self.ledger.rounded(storage.nbytes())
             self.ledger.change(page, place=Place.RESIDENT, block=None, size=size)
             page.was_resizable = is_resizable(storage)
-            mover.free(block)  # type: ignore[arg-type]
+            if memory is not None and self.guide and self.works_in_place:
+                self.copies.keep(page, storage, block)
+            else:
+                self.link.host.free(block)
             return True
+
+    def before_unseen_use(self, page: Page) -> None:
+        """A kernel that passes no mode is about to use it, and may write to it."""
+        page.before_write()
+        with self.lock:
+            if self.guide is not None and not page.pins:
+                self.guide.use([page])
+            if self.copies.is_valid(page):  # so this fetch evicts nothing
+                self.fetch(page)
+                self.copies.discard(page)
 
     def fetch_all(self, pages: list[Page]) -> None:
         """Have as many of these on the device together as there is room for."""
@@ -498,7 +540,7 @@ class Pager:
                 for page in pages:
                     page.pins -= 1
 
-    def allocate(self, size: int) -> UntypedStorage | None:
+    def allocate(self, size: int, may_evict: bool = True) -> UntypedStorage | None:
         """On the device, whatever the limit says. None if it has no room."""
         for extra in self.extra_sizes(size):
             try:
@@ -508,7 +550,7 @@ class Pager:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-            if not self.recover(extra):
+            if not (may_evict and self.recover(extra)):
                 break
         return None
 
@@ -528,12 +570,19 @@ class Pager:
             if self.device.type != "cpu":
                 self.ledger.read_allocator()
                 self.read_limit_again()
-            return self.evict(max(size, -self.room))
+            return self.evict(max(size, -self.room)) or self.drop(size, True)
+
+    def set_guide(self, guide: Any) -> None:
+        with self.lock:
+            if self.guide is not None:
+                self.guide.close()
+            self.guide = guide
 
     def close(self) -> None:
         """Bring back what the device has room for. The rest stays usable."""
         if self.dropper is not None:
             self.dropper.close()
+        self.set_guide(None)
         self.follow(Policy())
         for page in self.ledger.live():
             if not self.fetch(page) and not (page.pins or page.is_fixed):

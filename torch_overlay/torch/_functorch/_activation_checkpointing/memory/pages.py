@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import os
@@ -9,8 +10,9 @@ import sys
 import sysconfig
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -45,7 +47,8 @@ class Page(weakref.ref):  # type: ignore[type-arg]
 
     __slots__ = (
         *("key", "size", "place", "block", "pins", "is_fixed", "is_small"),
-        *("was_resizable", "watchers", "kind", "origin"),
+        *("was_resizable", "watchers", "kind", "origin", "copy"),
+        *("label", "chain", "used_at"),
     )
 
     key: int
@@ -64,6 +67,12 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     kind: Kind
     # The line that made it, if it is large enough to be worth naming.
     origin: str | None
+    # Its ``copies.Copy``, or None.
+    copy: Any
+    # For the guide: its name on the timeline, what that was made from, and its last use.
+    label: int | None
+    chain: int
+    used_at: int
 
     def watch(self, watcher: Watcher) -> None:
         alive = [other for other in self.watchers or () if other() is not None]
@@ -78,6 +87,13 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     def assert_place(self, place: Place) -> None:
         if self.place is not place:
             raise AssertionError(f"a page is {self.place.value}, not {place.value}")
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """The pager's own ops are seen by no mode, and by no tensor subclass."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
 
 
 class _Phase(threading.local):

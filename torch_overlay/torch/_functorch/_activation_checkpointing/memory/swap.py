@@ -24,7 +24,7 @@ def storage_at(address: int, device: torch.device, size: int) -> UntypedStorage:
 
 
 @functools.cache
-def _header_bytes() -> int:
+def _header_bytes() -> int | None:
     """Find the fields in a storage whose values are known."""
     address, size = 0x7E57_0000, 0x7E57
     storage = storage_at(address, torch.device("cpu"), size)
@@ -32,10 +32,26 @@ def _header_bytes() -> int:
     for start in range(_MOST_HEADER):
         if (words[start], words[start + _FIELDS - 1]) == (address, size):
             return start * ctypes.sizeof(ctypes.c_size_t)
-    raise RuntimeError(
-        f"step_memory_limit cannot move tensors with torch {torch.__version__}, whose "
-        "storages it does not know. Use torch 2.12 or later."
-    )
+    return None
+
+
+def _fields_of(storage: UntypedStorage) -> Any:
+    if (header := _header_bytes()) is None:
+        raise RuntimeError(
+            f"step_memory_limit cannot move tensors with torch {torch.__version__}, "
+            "whose storages it does not know. Use torch 2.12 or later."
+        )
+    return (ctypes.c_size_t * _FIELDS).from_address(storage._cdata + header)
+
+
+def deleter_of(storage: UntypedStorage) -> int:
+    return _fields_of(storage)[1]
+
+
+def make_sealable(storage: UntypedStorage) -> None:
+    """For one from ``storage_at``. Copy-on-write needs its pointer as its context."""
+    if _header_bytes() is not None and not (fields := _fields_of(storage))[2]:
+        fields[2] = fields[0]
 
 
 def _swap_fields(one: UntypedStorage, other: UntypedStorage) -> None:
@@ -44,10 +60,7 @@ def _swap_fields(one: UntypedStorage, other: UntypedStorage) -> None:
     Setting each tensor's ``.data`` instead would miss those that only C++ holds, such
     as the ones that autograd has saved, and would give the storage another identity.
     """
-    kind: Any = ctypes.c_size_t * _FIELDS
-    first, second = (
-        kind.from_address(s._cdata + _header_bytes()) for s in (one, other)
-    )
+    first, second = _fields_of(one), _fields_of(other)
     # No call comes between the two stores, so no other thread and no Ctrl-C does.
     first[:], second[:] = second[:], first[:]
 
@@ -57,4 +70,5 @@ def swap(one: UntypedStorage, other: UntypedStorage) -> None:
     if getattr(one, "_swap_data_ptr_", None) is not None:
         one._swap_data_ptr_(other)  # type: ignore[attr-defined]
     else:
+        address_of(one)  # this ends any copy-on-write, whose flag would stay behind
         _swap_fields(one, other)

@@ -108,7 +108,7 @@ def _of_eager_code(
     moved = max(demand - pager.target, 0) * pager.policy.may_move
     ways = {
         "recomputing": (recomputed.freed, recomputed.slowdown - 1),
-        "paging": (moved, slowdown - 1),
+        "paging": (moved, max(slowdown - recomputed.slowdown, 0) if moved else 0),
     }
     whole, choices = demand + recomputed.freed, recomputed.choices or [(0, 0.0, 0.0)]
     # Some part of the step, such as the update, may need more than its forward.
@@ -153,6 +153,7 @@ def _describe(
             {"kind": kind.name.lower(), "origin": origin, "bytes": size}
             for (kind, origin), size in largest
         ],
+        "time_axis": pager.guide and pager.guide.trace,
         **body,
     }
 

@@ -3,8 +3,8 @@
 import logging
 import math
 
+from ..memory.clock import BYTES_PER_SECOND
 from ..memory.errors import StepLimitError
-from ..memory.link import BYTES_PER_SECOND
 from ..memory.pager import Pager, Recomputed
 from ..memory.pages import Kind
 from ..peak_limit import format_peak_limit
@@ -52,7 +52,9 @@ class Pace:
         self._steady_steps = self._steady_demand = 0
         self._traffic = self._measured_traffic = self._said_lowest = 0
         self._said_slowdown = 0.0
-        # That of the last stretch that was timed.
+        # Whether the last stretch's slowdown was only forecast.
+        self._is_forecast = False
+        # That of the last stretch that was timed, with its replays.
         self.slowdown = 1.0
         # The highest level of the last step.
         self.level = 0
@@ -87,25 +89,27 @@ class Pace:
         return self._refuse(" step_memory_offload is off, so nothing may move.", needed)
 
     def _measure(self, traffic: int) -> None:
-        total, paging = self._pager.link.times()
-        own = max(total - paging, 1e-9)
+        total, added = self._pager.link.times()
+        own = max(total - added, 1e-9)
         if self._pager.device.type == "cpu":
             # A file that the system keeps in its cache costs little, but then there
             # was no need for the limit.
-            paging = max(paging, traffic / BYTES_PER_SECOND[True])
-        self.slowdown, self._measured_traffic = 1 + paging / own, traffic
+            added = max(added, traffic / BYTES_PER_SECOND[True])
+        self.slowdown, self._measured_traffic = 1 + added / own, traffic
 
-    def _say_the_cost(self, what: str, traffic: int) -> None:
+    def _say_the_cost(self, what: str, is_news: bool = False) -> None:
         pager, is_costly = self._pager, self.slowdown >= _COSTS_MUCH
-        is_news = is_costly and self._said_slowdown < _COSTS_MUCH
+        is_news |= is_costly and self._said_slowdown < _COSTS_MUCH
         if not is_news and self.slowdown < _WORTH_REPEATING * self._said_slowdown:
             return
         self._said_slowdown = self.slowdown
         text = (
             f"step_memory_limit: {what} needs {format_peak_limit(pager.peak.demand)}, "
             f"and has {format_peak_limit(pager.target)}. Moving "
-            f"{format_peak_limit(traffic)} off the device and back makes it about "
-            f"{self.slowdown:.{1 if is_costly else 2}f} times as slow."
+            f"{format_peak_limit(self._measured_traffic)} off the device and back"
+            f"{', and recomputing,' if self.recomputed.freed else ''} makes it "
+            f"{'at least' if self._is_forecast else 'about'} "
+            f"{self.slowdown:.{1 if self.slowdown >= 3 else 2}f} times as slow."
         )
         if is_costly:
             text += (
@@ -116,13 +120,29 @@ class Pace:
 
     def end_stretch(self, what: str, must_measure: bool = False) -> None:
         """Timing makes the host wait, so it is done only if it may have news."""
-        traffic = self._pager.traffic - self._traffic
-        if not traffic:
+        pager, was_forecast = self._pager, self._is_forecast
+        traffic, forecast = pager.traffic - self._traffic, None
+        if traffic and pager.guide is not None:
+            forecast = pager.guide.forecast()
+        self._is_forecast = forecast is not None
+        is_news = was_forecast or traffic > _COSTS_MUCH * self._measured_traffic
+        if forecast is not None:  # these steps are slower than the later ones will be
+            self.slowdown, self._measured_traffic = forecast, traffic
+            if forecast >= _COSTS_MUCH:
+                self._say_the_cost(what)
+        elif not (traffic or self.recomputed.freed):
             self.slowdown = 1.0
-        elif must_measure or traffic > _COSTS_MUCH * self._measured_traffic:
+        elif must_measure or is_news:
             self._measure(traffic)
-            self._say_the_cost(what, traffic)
+            if traffic:
+                self._say_the_cost(what, is_news=was_forecast)
         self.start_stretch()
+
+    def end_run(self) -> None:
+        if not self.steps:
+            self.end_stretch("the run")
+        if self._is_forecast and not self._said_slowdown:
+            self._say_the_cost("a step" if self.steps else "the run")
 
     def note_recomputing(self, recomputed: Recomputed) -> None:
         """For the step that is ending. The first one lacks the optimizer's state."""
@@ -185,9 +205,8 @@ class Pace:
         if pager.policy.limit == "lowest" and self.steps >= _MEASURED_STEPS:
             self._say_the_lowest()
         # A step that fits may still have to fetch what a larger one has evicted.
-        recomputing *= self.recomputed.slowdown
         spare += self.recomputed.freed
-        slowdown = recomputing * (self.slowdown if demand > pager.target else 1)
+        slowdown = recomputing * (self.slowdown if demand + spare > pager.target else 1)
         if is_first and max_slowdown is not None and slowdown > max_slowdown:
             raise self._refuse(
                 f" Within the limit, a step takes about {slowdown:.2f} times as long "

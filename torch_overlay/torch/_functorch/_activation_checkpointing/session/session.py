@@ -15,6 +15,7 @@ import torch
 from torch import nn, optim
 from torch._functorch import config
 from torch.optim import optimizer as optimizer_module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..graphs.autograd_nodes import in_backward
 from ..memory.addresses import leases
@@ -25,6 +26,7 @@ from ..memory.ops import draws
 from ..memory.pager import Pager
 from ..memory.pages import Kind, phase
 from ..units.optimizers import kind_of, local
+from ..units.streaming.switch import Guides
 from ..units.tape.taping import Taping
 from ..units.updates import coming_update, run_update, Update
 from .pace import Pace
@@ -36,6 +38,8 @@ log = logging.getLogger(__name__)
 
 # Where no step ends, paging's cost is looked at after this many calls of a model.
 _CALLS_OF_A_STRETCH = 32
+# The second step shows what a run needs, and by the fourth its copies are hidden.
+_REPORTED_STEPS = 2, 4
 
 
 class SessionPlanner(Protocol):
@@ -90,18 +94,24 @@ class Session:
             weakref.WeakKeyDictionary()
         )
         self._optimizers: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
+        self._models = WeakIdKeyDictionary()
         # Those that have stepped since the step began, and the one that ends a step.
         self._stepped: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
         self._leader: Callable[[], optim.Optimizer | None] = lambda: None
         self._is_step_due = self._has_trained = self._has_reported = False
         # The calls of outermost modules in this stretch.
         self._calls = 0
+        self.on_model_call: list[Callable[[Pager], None]] = []
+        # Each is also told whether the stretch was a step.
+        self.on_stretch_end: list[Callable[[Pager, bool], None]] = []
         # Whoever adds a hook for the step limit also adds here what removes it.
         self.undo = undo = contextlib.ExitStack()
         Unseen(self.pagers, self.mode).install(undo)
         undo.enter_context(listed(nn.modules.module._call_wrappers, self._call_module))
-        taping = Taping(self.pagers)
+        taping, guides = Taping(self.pagers), Guides()
         undo.enter_context(listed(nn.modules.module._call_wrappers, taping.call))
+        self.on_model_call.append(guides.switch)
+        self.on_stretch_end.append(guides.end_stretch)
         undo.enter_context(listed(optimizer_module._step_wrappers, self._run_step))
         undo.enter_context(self.mode.in_this_thread())
         atexit.register(self._at_exit)
@@ -143,7 +153,11 @@ class Session:
                 self._has_trained = True
                 self.pagers.training_on(parameter.device)
         self._calls += not torch.is_grad_enabled()
+        is_new, self._models[module] = module not in self._models, True
         for pager in self.pagers:
+            with pager.lock:  # most ops get only a view of a parameter
+                for page in pager.pages_of(module.parameters()) if is_new else ():
+                    pager.ledger.change(page, kind=Kind.PARAMETERS)
             pace = self.pace_of(pager)
             _renew_files(pager)
             if self._calls > _CALLS_OF_A_STRETCH:
@@ -152,6 +166,10 @@ class Session:
                     pace.forget()
                     raise error
                 pace.end_stretch("the model")
+                for tell in self.on_stretch_end:
+                    tell(pager, False)
+            for prepare in self.on_model_call:
+                prepare(pager)
         self._calls %= _CALLS_OF_A_STRETCH + 1
 
     @functools.partial(hidden_from_dynamo, with_callees=False)
@@ -253,7 +271,10 @@ class Session:
                 self.report(pager)
                 pace.forget()
                 raise
-            if pace.steps == 2 and planner is None:
+            finally:
+                for tell in self.on_stretch_end:
+                    tell(pager, True)
+            if pace.steps in _REPORTED_STEPS and planner is None:
                 self.report(pager)
 
     def report(self, pager: Pager) -> None:
@@ -276,8 +297,8 @@ class Session:
                 pager.take_level()
                 if (pace := self.pace_of(pager)).needs_moves():
                     log.warning("%s", pace.refusal_of_moves())
-                elif not pace.steps:
-                    pace.end_stretch("the run")
+                else:
+                    pace.end_run()
             self.set_planner(None)
         # Tensors stay where they are. Bringing them back would only take time.
         self.mode.pagers = None

@@ -15,8 +15,8 @@ from ..memory.addresses import leases, pinning_address
 from ..memory.errors import is_out_of_memory
 from ..memory.ledger import storage_of
 from ..memory.mode import CPU, hidden_from_dynamo, Pagers, PagingMode
-from ..memory.pager import Pager, plainly
-from ..memory.pages import Page, Place
+from ..memory.pager import Pager
+from ..memory.pages import Page, Place, plainly
 from ..memory.swap import is_resizable
 
 
@@ -132,7 +132,7 @@ class Unseen:
         if (found := self._find(owner)) is None:
             return original(owner)
         pager, page = found
-        page.before_write()
+        pager.before_unseen_use(page)
         with pager.lock:
             if pager.link.note_stream():  # a CUDA graph keeps it
                 pager.fix(page)
@@ -159,7 +159,7 @@ class Unseen:
         is_numpy = original.__name__ == "numpy"
         if is_numpy and pager.device.type != "cpu":
             return original(*args, **kwargs)
-        page.before_write()
+        pager.before_unseen_use(page)
         with pager.lock:
             if pager.device.type != "cpu":
                 pager.fetch(page, must=True)
@@ -210,7 +210,7 @@ class Unseen:
         if found is None or not self._is_resizable(None, storage):
             return original(storage, size)
         pager, page = found
-        page.before_write()
+        pager.before_unseen_use(page)
         with pager.lock:
             if page.place is Place.EVICTED and not size:
                 pager.discard(page)
@@ -243,7 +243,7 @@ class Unseen:
         if (found := self._find(storage)) is None:
             return original(storage, *args)
         pager, page = found
-        page.before_write()
+        pager.before_unseen_use(page)
         with pager.lock, plainly():
             result = original(storage, *args)
             if page.block is not None:

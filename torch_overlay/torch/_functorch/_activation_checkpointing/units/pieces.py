@@ -12,7 +12,6 @@ from torch import optim, Tensor
 
 from ..memory.pager import Pager
 from ..memory.pages import Page
-from ..memory.pipeline import pipeline_of
 from .optimizers import (
     copies_of,
     Group,
@@ -30,8 +29,6 @@ from .optimizers import (
 _ALIGNMENT = 2**10
 # The smallest piece is this share of the parameters, within these bounds.
 _LEAST_SHARE, _LEAST_BOUNDS = 1 / 256, (2**13, 2**25)
-# While one stage runs, the next is fetched, and room is made for the one after that.
-_IN_VIEW = 3
 
 
 def _stepping(optimizer: optim.Optimizer) -> Iterator[tuple[Group, Tensor]]:
@@ -156,10 +153,6 @@ class _Part:
     def operands(self) -> list[Any]:
         return [local(self._param), local(self._param.grad), *self.own_state()]
 
-    @property
-    def is_new(self) -> bool:
-        return not self._optimizer.state.get(self._param)
-
 
 def _parts(optimizer: optim.Optimizer, param: Tensor, size: int) -> Iterator[_Part]:
     made: dict[Any, Tensor] = {}
@@ -187,32 +180,6 @@ def _pieces(optimizer: optim.Optimizer, size: int) -> list[_Piece]:
     return pieces
 
 
-def _stages(pieces: list[_Piece], size: int) -> list[list[_Piece]]:
-    """Runs of pieces with whole parameters, since a storage moves whole.
-
-    A bias alone would be too short for its neighbours' copies to overlap.
-    """
-    stages: list[list[_Piece]] = [[]]
-    used = 0
-    for piece in pieces:
-        stages[-1].append(piece)
-        used += sum(part.size for part in piece[1])
-        if piece[1][-1].is_last and 2 * used >= size:
-            stages.append([])
-            used = 0
-    return stages
-
-
-def _allocated_by(optimizer: optim.Optimizer, stage: list[_Piece]) -> int:
-    """The new state of all its pieces, and the temporaries of the largest."""
-    state = temporaries = 0
-    for group, parts in stage:
-        state += copies_of(optimizer, group) * sum(p.size for p in parts if p.is_new)
-        size = temporaries_of(optimizer, group) * sum(part.size for part in parts)
-        temporaries = max(temporaries, size)
-    return state + temporaries
-
-
 def _step_piece(
     optimizer: optim.Optimizer,
     step: Callable[..., object],
@@ -236,33 +203,18 @@ def step_in_pieces(
 ) -> None:
     """``step`` is the class's own, with no hooks. Pieces take about ``room`` bytes."""
 
-    def pages(stage: list[_Piece], of: Callable[[_Part], list[Any]]) -> list[Page]:
-        return pager.pages_of(
-            t for _, parts in stage for part in parts for t in of(part)
-        )
+    def pages(parts: list[_Part], of: Callable[[_Part], list[Any]]) -> list[Page]:
+        return pager.pages_of(tensor for part in parts for tensor in of(part))
 
     size = max(room // _bytes_per_byte(optimizer), _least_size(optimizer))
     new = [param for _, param in _stepping(optimizer) if param not in optimizer.state]
-    stages = _stages(_pieces(optimizer, size), size)
-    with pipeline_of(pager) as pipeline:
-        if pipeline is not None:  # until a stage is done, the last ones make room
-            pipeline.offer(
-                pages([p for stage in stages for p in stage], _Part.own_state)
-            )
-        for index, stage in enumerate(stages):
-            if pipeline is not None:
-                # An update goes over each tensor several times, so it is worth a fetch.
-                coming = stages[index : index + _IN_VIEW]
-                pipeline.advance(
-                    [pages(later, _Part.operands) for later in coming],
-                    _allocated_by(optimizer, stage),
-                )
-            for group, parts in stage:
-                _step_piece(optimizer, step, group, parts)
-            if pipeline is not None:
-                pipeline.offer(pages(stage, _Part.operands))
-            # State is not needed again until the next update, so it leaves first.
-            pager.demote(pages(stage, _Part.own_state))
+    for group, parts in _pieces(optimizer, size):
+        if pager.device.type != "cpu":
+            # An update goes over each tensor several times, so it is worth a fetch.
+            pager.fetch_all(pages(parts, _Part.operands))
+        _step_piece(optimizer, step, group, parts)
+        if pager.guide is None:  # state is not needed again until the next update
+            pager.demote(pages(parts, _Part.own_state))
     for param in new:  # a cut parameter's entry was made later than it would have been
         if param in optimizer.state:
             optimizer.state[param] = optimizer.state.pop(param)

@@ -13,6 +13,8 @@ from .pieces import least_needs, step_in_pieces
 
 # Pieces take at most this share of the room that is left. Larger ones gain little.
 _PIECES_SHARE = 0.5
+# While pages move, they take this share of the target, so that each step is cut alike.
+_PAGED_SHARE = 1 / 16
 
 
 class Update(NamedTuple):
@@ -42,5 +44,7 @@ def run_update(
     if update.whole <= room and not pager.ledger.evicted:
         step(optimizer)
         return
+    is_paged = (pager.ledger.evicted or room < 0) and pager.policy.limit != "lowest"
+    size = pager.target * _PAGED_SHARE if is_paged else room * _PIECES_SHARE
     with torch.no_grad():
-        step_in_pieces(optimizer, step, pager, int(room * _PIECES_SHARE))
+        step_in_pieces(optimizer, step, pager, int(size))

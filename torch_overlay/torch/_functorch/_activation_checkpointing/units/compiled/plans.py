@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...memory.link import BYTES_PER_SECOND
+from ...memory.clock import BYTES_PER_SECOND
 from ...memory.pager import Pager
 from ...plan.choosing import plan_step
 from ...plan.measured import MeasuredStep

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ...memory.link import bytes_in
-from ...memory.pager import plainly
-from ...memory.pages import Page
+from ...memory.pages import Page, plainly
 
 
 # Up to this size a storage is copied freely, as a batch norm's statistics are.
@@ -55,13 +54,14 @@ class Buffer:
 
     __slots__ = (
         *("storage", "maker", "page", "size", "number", "readers", "saves", "tape"),
-        *("is_made", "is_blank", "is_lost", "checksum", "__weakref__"),
+        *("is_made", "is_blank", "is_lost", "checksum", "label", "__weakref__"),
     )
 
     def __init__(self, tape: weakref.ref[Any], page: Page, number: int) -> None:
         self.storage: UntypedStorage | None = None
         self.maker: Any = None
         self.tape, self.number, self.size = tape, number, page.size
+        self.label = page.label
         # How many notes read it, and the saved tensors that are views of it.
         self.readers = 0
         self.saves: list[weakref.ref[Any]] = []

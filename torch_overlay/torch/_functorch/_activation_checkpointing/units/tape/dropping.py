@@ -1,19 +1,23 @@
 """Make room on one device by dropping what its tapes can rebuild most cheaply.
 
-Each waiting tape offers its ladder, and the pager offers to evict at the link's price.
-That is the multiple-choice knapsack of ``plan/sharing.py``, with the same greedy rule.
-But a drop takes no time, so it is solved at the moment when the room is needed. No step
-has to be forecast, and none that differs from the last has a wrong plan.
+Each waiting tape offers its ladder, and the pager offers to evict. That is the
+multiple-choice knapsack of ``plan/sharing.py``, with the same greedy rule. But a drop
+takes no time, so it is solved at the moment when the room is needed. No step has to be
+forecast, and none that differs from the last has a wrong plan.
+
+What a move costs depends on how much of it the link can hide. So at the end of each
+step, ``depth`` finds the price beyond which moving is cheaper.
 """
 
 import heapq
 import itertools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from ...memory.link import BYTES_PER_SECOND
 from ...memory.pager import Pager, Recomputed
+from ...plan.hiding import Dropped
+from .depth import Depth, Row
 from .recording import Recording
 from .tapes import Tape, TapeState
 
@@ -41,13 +45,18 @@ class Dropping:
         self._numbers = itertools.count()
         # The next rung of each tape: its price, and the tape's place, rung and self.
         self._offers: list[tuple[Any, int, int, weakref.ref[Tape]]] = []
+        # Those at which moving is cheaper.
+        self._held_back: list[Any] = []
+        self._depth = Depth()
         self._prices: dict[Hashable, Any] = {}
         self._steps = self._needed_until = 0
         self._start_step()
 
     def _start_step(self) -> None:
-        # Each pair has FLOPs and seconds.
+        self._first_place = next(self._numbers)
+        # Each pair has FLOPs and the first guess at their seconds.
         self._forward, self._redone = [0.0, 0.0], [0.0, 0.0]
+        self._all_dropped = 0
         # The bytes that are dropped now, and the most so far.
         self._dropped = self._most_dropped = 0
         # When the tapes saved the most: those bytes, and each tape's prices and size.
@@ -58,6 +67,7 @@ class Dropping:
         pager = self._pager
         if (policy := pager.policy) is not self._policy:
             self._policy, self._steps, self._needed_until = policy, 0, 0
+            self._depth = Depth()
         is_first = self._steps < _FIRST_STEPS
         if policy.limit is None:  # for the report
             return is_first
@@ -110,6 +120,8 @@ class Dropping:
             if len(self._offers) > 2 * len(waiting):
                 self._offers = [offer for offer in self._offers if offer[-1]()]
                 heapq.heapify(self._offers)
+            if len(self._held_back) > 2 * len(waiting):
+                self._held_back = [offer for offer in self._held_back if offer[-1]()]
             self._offer(tape)
 
     # What the pager asks
@@ -117,34 +129,45 @@ class Dropping:
     def droppable(self) -> int:
         return sum(max(tape.size - tape.dropped, 0) for tape in self._waiting())
 
-    def _is_cheaper_to_move(self, rung: Any) -> bool:
+    def _is_cheaper_to_move(self, rung: Any, place: int) -> bool:
         pager = self._pager
-        move = (
-            _MOVE_SECONDS + 2 * rung.size / BYTES_PER_SECOND[pager.device.type == "cpu"]
-        )
-        is_cheaper = rung.flops and rung.cost > move
-        return is_cheaper and pager.policy.may_move and pager.works_in_place
+        if self._depth.price is not None:
+            is_cheaper = not self._depth.allows(rung.price, place - self._first_place)
+        else:  # no copy is hidden
+            move = _MOVE_SECONDS + sum(rung.size / rate for rate in pager.clock.rates)
+            is_cheaper = rung.flops and self._seconds(rung.flops, rung.cost) > move
+        may_move = pager.policy.may_move and not pager.is_host_full
+        return is_cheaper and may_move and pager.works_in_place
 
-    def drop(self, size: float) -> int:
+    def _seconds(self, flops: float, guess: float) -> float:
+        if (guide := self._pager.guide) is None or self._pager.device.type == "cpu":
+            return guess
+        is_half = any(prices.is_half for prices, _ in self._fullest[1])
+        return guide.rates.corrected(flops, guess, is_half)
+
+    def drop(self, size: float, at_any_price: bool) -> int:
         self._needed_until, freed = self._steps + _CALM_STEPS, 0
+        while at_any_price and self._held_back:
+            heapq.heappush(self._offers, self._held_back.pop())
         while self._offers and freed < size:
-            *_, index, ref = heapq.heappop(self._offers)
+            _, place, index, ref = offer = heapq.heappop(self._offers)
             if (tape := ref()) is None or tape.rung != index:
                 continue
             rung = tape.prices.rungs[index]
-            if self._is_cheaper_to_move(rung) or (gain := tape.step_down()) is None:
-                continue
-            freed += gain
-            self._redone[0] += rung.flops * gain / rung.size
-            self._redone[1] += rung.cost * gain / rung.size
-            self._offer(tape)
+            if not at_any_price and self._is_cheaper_to_move(rung, place):
+                self._held_back.append(offer)
+            elif (gain := tape.step_down()) is not None:
+                freed += gain
+                self._redone[0] += rung.flops * gain / rung.size
+                self._redone[1] += rung.cost * gain / rung.size
+                self._offer(tape)
         self._dropped += freed
+        self._all_dropped += freed
         self._most_dropped = max(self._most_dropped, self._dropped)
         return freed
 
-    def _choices(self) -> list[tuple[int, float, float]]:
-        """The rungs of the step's fullest moment, in the order that they would go."""
-        flops, seconds = self._forward[0] or 1, _PASSES * self._forward[1] or 1
+    def _rows(self) -> Iterator[Row]:
+        """For the rungs of the step's fullest moment, in the order that they would go."""
         total, tapes = self._fullest
         # The backward rebuilds one tape at a time, and needs the room for that.
         most = total - max((size for _, size in tapes), default=0)
@@ -156,24 +179,34 @@ class Dropping:
         rounds = self._forward[1] / (
             sum(p.seconds * n / max(p.size, 1) for p, n in tapes) or 1
         )
-        rows = [(0, 0.0, 0.0)]
+        yield (row := Row((-1, 0), 0, 0, 0, 0))
         for rung, scale in heapq.merge(*ladders, key=lambda pair: pair[0].price):
-            freed, share, slowdown = rows[-1]
-            if freed >= most:
+            if row.freed >= most:
                 break
-            share += rounds * scale * rung.flops / flops
-            slowdown += rounds * scale * rung.cost / seconds
-            rows.append((freed + int(scale * rung.size), share, slowdown))
-        return rows
+            row = Row(
+                max(row.price, rung.price),
+                row.freed + int(scale * rung.size),
+                row.dropped + rounds * scale * rung.size,
+                row.flops + rounds * scale * rung.flops,
+                row.seconds + rounds * scale * rung.cost,
+            )
+            yield row
 
     def end_step(self, with_choices: bool) -> Recomputed:
-        (flops, seconds), (all_flops, all_seconds) = self._redone, self._forward
-        recomputed = Recomputed(
-            self._most_dropped,
-            flops / (all_flops or 1),
-            1 + seconds / (_PASSES * all_seconds or 1),
-            self._choices() if with_choices else [],
-        )
+        pager, (all_flops, guess) = self._pager, self._forward
+        whole = _PASSES * self._seconds(all_flops, guess) or 1
+
+        def cost(flops: float, guess: float) -> tuple[float, float]:
+            return flops / (all_flops or 1), self._seconds(flops, guess) / whole
+
+        share, added = cost(*self._redone)
+        rows = self._rows() if with_choices else ()
+        choices = [(row.freed, *cost(row.flops, row.seconds)) for row in rows]
+        recomputed = Recomputed(self._most_dropped, share, 1 + added, choices)
+        is_tight = self._steps + _CALM_STEPS == self._needed_until
+        if pager.guide is not None and pager.guide.may_hide and is_tight and guess:
+            measured = Dropped(self._all_dropped, self._seconds(*self._redone))
+            self._depth.choose(pager, list(self._rows()), measured, self._seconds)
         self._steps += 1
         self._start_step()
         return recomputed

@@ -7,7 +7,7 @@ import torch
 
 from ...graphs.sizes import TensorSpec
 from ...kernels.calls import KernelCall
-from ...kernels.costs import call_flops, call_seconds
+from ...kernels.costs import call_flops, call_seconds, launch_seconds
 from ...memory_model.graph import BufferId, MemoryGraph, Op, Phase
 from ...search.ladder import ladder_of, Rung
 from .buffers import Buffer, Layout, View
@@ -23,6 +23,8 @@ class Prices(NamedTuple):
     # Of the whole forward.
     flops: int
     seconds: float
+    # Whether most of its FLOPs are in 16 bits.
+    is_half: bool
 
 
 def _kernel_call(note: Note, device: torch.device) -> KernelCall:
@@ -47,6 +49,8 @@ def prices_of(
 ) -> Prices:
     """The model's backward only reads the saved buffers, the last one first."""
     graph, ids = MemoryGraph(), dict[int, BufferId]()
+    # An accelerator's launches overlap with its kernels.
+    hidden, half_flops = launch_seconds(device) * (device.type != "cpu"), 0
     for note in notes:
         call = _kernel_call(note, device)
         flops = call_flops(call)
@@ -54,7 +58,8 @@ def prices_of(
         made = [b for result in note.results if (b := result.buffer()) and b.maker]
         outputs = graph.add_outputs(buffer.size for buffer in made)
         ids.update(zip((buffer.number for buffer in made), outputs))
-        cost = call_seconds(call, flops, fused=False)
+        cost = call_seconds(call, flops, fused=False) - hidden
+        half_flops += flops * any(s.dtype.itemsize <= 2 for s in call.operands()[:1])
         graph.ops.append(
             Op(Phase.FORWARD, tuple(sorted(inputs)), outputs, 0, flops, cost)
         )
@@ -66,4 +71,4 @@ def prices_of(
         rung._replace(buffers=tuple(map(places.__getitem__, rung.buffers)))
         for rung in ladder_of(graph)
     ]
-    return Prices(rungs, graph.bytes_of(places), flops, seconds)
+    return Prices(rungs, graph.bytes_of(places), flops, seconds, 2 * half_flops > flops)

@@ -12,8 +12,8 @@ from ...memory.errors import is_out_of_memory
 from ...memory.ledger import storage_of
 from ...memory.link import bytes_in
 from ...memory.ops import Facts, tensors_in, written_by
-from ...memory.pager import Pager, plainly
-from ...memory.pages import Kind, Page, Place
+from ...memory.pager import Pager
+from ...memory.pages import Kind, Page, Place, plainly
 from .buffers import Buffer, is_plain, layout_of, SMALL, View
 from .notes import mapped, Note, Result, Traits, traits_of
 from .saved import Saved, Slot, slots_since

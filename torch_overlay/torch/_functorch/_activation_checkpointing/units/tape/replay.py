@@ -24,7 +24,8 @@ def _batching() -> DispatchKeySet:
 @contextlib.contextmanager
 def _as_below_autograd() -> Iterator[None]:
     """The pager's mode sees these ops, but no tape. No operand needs a gradient."""
-    tape, this_thread.tape = this_thread.tape, None
+    before = this_thread.tape, this_thread.is_replaying
+    this_thread.tape, this_thread.is_replaying = None, True
     try:
         with (
             torch.enable_grad(),  # some kernels make a backward's workspace only then
@@ -35,7 +36,7 @@ def _as_below_autograd() -> Iterator[None]:
         ):
             yield
     finally:
-        this_thread.tape = tape
+        this_thread.tape, this_thread.is_replaying = before
 
 
 def is_at_hand(buffer: Buffer) -> bool:
@@ -112,7 +113,9 @@ def _run(note: Note, pager: Pager, is_last_time: bool) -> list[Buffer]:
         _share(pager, storage)
         buffer.storage = storage
         if buffer.saves:  # the backward may write to it
-            buffer.watch(pager.page_of(storage))
+            buffer.watch(page := pager.page_of(storage))
+            # So the guide knows when it is due, should a later step keep it.
+            page.label = buffer.label
         if is_last_time:
             buffer.maker = None
         rebuilt.append(buffer)
@@ -131,6 +134,7 @@ def rebuild(buffer: Buffer, pager: Pager, is_last_time: bool) -> UntypedStorage:
     with (
         _as_below_autograd(),
         torch.profiler.record_function("step_memory_limit::replay"),
+        pager.link.timed(),
     ):
         while notes:
             rebuilt = _run(note := notes.pop(), pager, is_last_time)

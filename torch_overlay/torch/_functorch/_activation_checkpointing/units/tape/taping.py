@@ -20,7 +20,6 @@ from ...graphs.autograd_nodes import in_backward
 from ...memory.ledger import storage_of
 from ...memory.mode import compiled_frames_callback, hidden_from_dynamo, Pagers
 from ...memory.pager import this_thread
-from ...memory.pages import Kind
 from .blocks import Blocks, find_blocks
 from .dropping import Dropping
 from .recording import Recording
@@ -81,10 +80,6 @@ class Taping:
             dropping = pager.dropper = Dropping(pager)
         if (trust := self._trust.get(module)) is None:
             trust = self._trust[module] = _Trust()
-            with pager.lock:
-                for page in pager.pages_of(module.parameters()):
-                    if page.kind is not Kind.PARAMETERS:
-                        pager.ledger.change(page, kind=Kind.PARAMETERS)
         return _Scope(module, dropping, trust, is_block, trust.needs_check)
 
     def _start(self) -> None:
