@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-releases lint patches clean check-cuda
 .PHONY: bench bench-peak bench-limits bench-steps bench-slicing bench-time bench-long-runs bench-moves
-.PHONY: bench-startup bench-random-scripts bench-eager bench-hiding
+.PHONY: bench-startup bench-random-scripts bench-eager bench-hiding bench-deferring
 
 demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
@@ -61,6 +61,9 @@ bench-eager: patches $(VENV)/.has-test
 
 bench-hiding: patches $(VENV)/.has-models
 	$(BIN)/python -m benchmarks.hiding $(ARGS)
+
+bench-deferring: patches $(VENV)/.has-test
+	SIM_SCALE=32 $(BIN)/python -m benchmarks.deferring $(ARGS)
 
 bench-slicing: patches $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.slicing $(ARGS)

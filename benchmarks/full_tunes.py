@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn, Tensor
 
-from .language_model import LanguageModel
 from .streamed import Lion
 from .tutorials import checkpoint_each, logged, Options, trainer_arguments
 
@@ -105,24 +104,6 @@ def smollm2_sft(options: Options) -> list[float]:
     return logged(job)
 
 
-def _long_context(length: int) -> Callable[[Options], list[float]]:
-    def script(options: Options) -> list[float]:
-        """The Llama of ``make bench-slicing``."""
-        model, losses = LanguageModel().to(options.device), []
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
-        for _ in range(options.steps):
-            tokens = torch.randint(4096, (1, length)).to(options.device)
-            loss = model(tokens, options.checkpoints)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-        return losses
-
-    script.__name__ = f"llama_{length}"
-    return script
-
-
 def small_llama() -> Any:
     """32 blocks of width 128, with parameters far larger than their activations."""
     import transformers
@@ -218,6 +199,5 @@ FULL_TUNES: tuple[Callable[[Options], list[float]], ...] = (
     mostly_state,
     distilgpt2,
     smollm2_sft,
-    *map(_long_context, (2048, 7 * 2048)),
     *JOBS.values(),
 )

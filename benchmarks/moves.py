@@ -58,12 +58,6 @@ WORK = {
         4,
         lambda: 0.7 * max(unlimited("smollm2_sft", "cpu", 4)["peaks"]),
     ),
-    "long-context": Work(
-        "llama_14336",
-        "cpu",
-        3,
-        lambda: max(unlimited("llama_2048", "cpu", 3, "--checkpoint")["peaks"]),
-    ),
 }
 
 

@@ -1,9 +1,8 @@
-"""What ``run`` does to a script from outside PyTorch: it defers logits, and compiles.
+"""What ``run`` does to a script from outside PyTorch: it defers tensors, and compiles.
 
 A *root* is the outermost module of a call. A *block* is one of its repeated parts, such
-as a transformer's layer. A *head* is a linear layer whose result, the logits, is much
-larger than its input. ``dispatch`` sees every call of a module, ``blocks`` compiles the
-blocks if the user has asked for that, and ``logits`` puts off the work of the heads.
+as a transformer's layer. ``dispatch`` joins the rest to PyTorch, ``blocks`` compiles the
+blocks if the user has asked for that, and ``deferred`` slices very large tensors.
 """
 
 import os
@@ -18,7 +17,7 @@ _driver: Driver | None = None
 def install(backend: str | None = None) -> None:
     """Start driving this process. By default the environment names the backend.
 
-    With no backend at all, only logits are deferred. With "none", nothing is done.
+    With no backend at all, tensors are only deferred. With "none", nothing is done.
     """
     global _driver
     if _driver is not None:

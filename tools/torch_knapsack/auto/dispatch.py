@@ -1,4 +1,4 @@
-"""See each call of a module, and run it compiled, deferred or as it is."""
+"""Join the driver to PyTorch: to the calls of modules, to ops, and to ``compile``."""
 
 import contextlib
 import functools
@@ -7,18 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn, Tensor
+from torch import nn
 from torch._functorch._activation_checkpointing.memory.mode import (
     compiled_frames_callback,
+    deferrers,
     hidden_from_dynamo,
 )
 from torch._functorch._activation_checkpointing.session.session import listed
 from torch._functorch._activation_checkpointing.session.unseen import wrapped
 
 from .blocks import Blocks
-from .logits import heads, running
-from .logits.operands import lending_weights
-from .logits.tensor import backward, with_values
+from .deferred import handing_out
+from .deferred.origins import Origins
 from .process import is_transformed
 
 
@@ -26,29 +26,38 @@ class _Calls(threading.local):
     root: nn.Module | None = None
 
 
+def _compile(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Importing Dynamo takes seconds, so it is adapted only once something compiles."""
+    from .deferred import graphs
+
+    graphs.install()
+    return compile(*args, **kwargs)
+
+
 class Driver:
     def __init__(self, backend: str | None) -> None:
         self._calls, self._blocks = _Calls(), backend and Blocks(backend)
-        running.backend = backend or "aot_eager"
-        self._undo = undo = contextlib.ExitStack()
-        undo.enter_context(listed(nn.modules.module._call_wrappers, self._call))  # type: ignore[attr-defined]
-        # These take a tensor, but do not ask its class what to do with it.
-        undo.enter_context(wrapped(torch.autograd, "backward", backward))
-        for owner in (torch, torch.utils.dlpack):
-            undo.enter_context(wrapped(owner, "to_dlpack", with_values))
-        undo.enter_context(wrapped(torch, "compile", _compile))
+        self._origins, self._undo = Origins(), contextlib.ExitStack()
+        handing_out.install(self._undo)
+        for change in (
+            listed(nn.modules.module._call_wrappers, self._call),  # type: ignore[attr-defined]
+            listed(deferrers, self._origins),
+            wrapped(torch.autograd, "_engine_run_backward", self._run_backward),
+            wrapped(torch, "compile", _compile),
+        ):
+            self._undo.enter_context(change)
 
     def close(self) -> None:
         self._undo.close()
 
+    def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._origins.before_backward()
+        return handing_out.with_values(run(*args, **kwargs))
+
     def _run(
         self, call: Callable[..., Any], module: Any, args: Any, kwargs: Any
     ) -> Any:
-        root = self._calls.root
-        is_plain_call = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-        if is_plain_call and heads.is_a_head(module, root) and not is_transformed():
-            return heads.linear(args[0], module.weight, module.bias)
-        compiled = self._blocks and self._blocks.compiled(module, root)
+        compiled = self._blocks and self._blocks.compiled(module, self._calls.root)
         if compiled and not is_transformed():
             return compiled(module, args, kwargs)
         return call(module, args, kwargs)
@@ -57,22 +66,15 @@ class Driver:
     def _call(
         self, call: Callable[..., Any], module: Any, args: Any, kwargs: Any
     ) -> Any:
-        if compiled_frames_callback() is not None:
-            # The script has compiled what is around it.
+        if torch._C._current_graph_task_id() == -1:
+            self._origins.awaits_backward = True
+        # The script may have compiled what is around it.
+        if not self._blocks or compiled_frames_callback() is not None:
             return call(module, args, kwargs)
         if self._calls.root is not None:
             return self._run(call, module, args, kwargs)
         self._calls.root = module
         try:
-            with lending_weights():
-                return self._run(call, module, args, kwargs)
+            return self._run(call, module, args, kwargs)
         finally:
             self._calls.root = None
-
-
-def _compile(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Importing Dynamo takes seconds, so it is adapted only once something compiles."""
-    from .logits import graphs
-
-    graphs.install()
-    return compile(*args, **kwargs)

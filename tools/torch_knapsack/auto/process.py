@@ -6,7 +6,6 @@ import itertools
 import os
 import sys
 import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,8 +14,6 @@ from torch._functorch._activation_checkpointing.session import session
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
-# Less than this share of the limit is paged at too little cost to be worth a compile.
-_LARGE = 1 / 16
 _numbers = itertools.count()
 
 
@@ -46,42 +43,8 @@ def is_transformed() -> bool:
     )
 
 
-def has_saved_tensor_hooks() -> bool:
-    """True inside a checkpoint, too."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each change in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
-
-
-def _pager_of(device: torch.device) -> Any:
+def pager_of(device: torch.device) -> Any:
     return (current := session.current()) and current.pagers.of(device)
-
-
-def watch_writes(tensor: torch.Tensor, method: Callable[[], None]) -> bool:
-    """Have ``method`` called before the next write. False if one could go unseen."""
-    pager = _pager_of(tensor.device)
-    for page in pager.pages_of([tensor]) if pager else ():
-        if page.was_resizable and not (page.is_fixed or page.pins):
-            page.watch(weakref.WeakMethod(method))
-            return True
-    return False
-
-
-def would_be_paged(nbytes: int, device: torch.device) -> bool:
-    """Whether that many more bytes are too many for the room, and large beside it."""
-    if (pager := _pager_of(device)) is None or pager.policy.limit is None:
-        return False
-    if pager.policy.limit == "lowest":
-        return True
-    room = pager.target - pager.demand + pager.droppable
-    return nbytes > max(room, _LARGE * pager.target)
 
 
 def with_its_own_code(function: Callable[..., Any]) -> types.FunctionType:

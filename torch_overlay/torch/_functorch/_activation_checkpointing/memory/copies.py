@@ -123,6 +123,11 @@ class Copies:
         if copy.state is CopyState.LEAVING:
             copy.state = CopyState.ON_HOST
 
+    def finish_all(self) -> None:
+        for page in list(self.pages.values()):
+            if page.copy is not None:
+                self.finish(page.copy)
+
     def _remove(self, page: Page) -> Copy:
         self.finish(copy := page.copy)
         page.copy = None

@@ -153,7 +153,7 @@ class Ledger:
         page.place = Place.RESIDENT if page.was_resizable or is_owned else Place.FOREIGN
         page.block, page.origin, page.pins, page.is_fixed = None, None, 0, False
         page.watchers = page.copy = page.label = None
-        page.chain = page.used_at = 0
+        page.chain = page.used_at = page.number = 0
         page.is_small = page.size < _SMALL or (
             tensor is not None
             and tensor.dtype is torch.int64

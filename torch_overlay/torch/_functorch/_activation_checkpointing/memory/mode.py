@@ -30,6 +30,10 @@ _FOREACH_SHARE = 1 / 16
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 _RECORD_STREAM = torch.ops.aten.record_stream.default
 _UNLOCKED = contextlib.nullcontext()
+# Each may return a stand-in for the result of an ``OpCall``, or else NotImplemented. It is
+# asked only if the result takes this share of the target.
+deferrers: list[Callable[[OpCall], Any]] = []
+_WORTH_DEFERRING = 1 / 16
 # Not None inside a function that the script has compiled.
 compiled_frames_callback = eval_frame.get_eval_frame_callback
 
@@ -218,7 +222,12 @@ class PagingMode(TorchDispatchMode):
         if op is _RECORD_STREAM:
             with pager.lock:
                 pager.link.note_stream(args[1])
-        return OpCall(self, pager, op, facts, args, kwargs, tensors).run()
+        call = OpCall(self, pager, op, facts, args, kwargs, tensors)
+        is_large = call.results > _WORTH_DEFERRING * pager.target
+        for defer in deferrers if is_large or pager.policy.limit == "lowest" else ():
+            if (result := defer(call)) is not NotImplemented:
+                return result
+        return call.run()
 
     @hidden_from_dynamo
     def __torch_dispatch__(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils import _pytree as pytree
 
 from .ledger import is_dense, storage_of
@@ -70,6 +70,15 @@ class Facts(NamedTuple):
     takes_no_numbers: tuple[int, ...] = ()
 
 
+def is_custom(function: Any) -> bool:
+    """Whether it is an op of a library's, or of the script's."""
+    name = getattr(function, "_qualified_op_name", None) or getattr(
+        function, "_name", ""
+    )
+    is_op = isinstance(function, (OpOverload, OpOverloadPacket))
+    return is_op and not _BUILT_IN.match(name.partition("::")[0])
+
+
 def has_kernel(op: OpOverload, key: DispatchKey) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
@@ -92,8 +101,8 @@ def _is_composite(op: OpOverload) -> bool:
 def facts_of(op: Any) -> Facts:
     if not isinstance(op, OpOverload) or not torch._C._dispatch_has_kernel(op.name()):
         return Facts(is_view=isinstance(op, OpOverload))
-    schema, is_custom = op._schema, not _BUILT_IN.match(op.namespace)
-    name, is_composite = schema.name, not is_custom and _is_composite(op)
+    schema, is_own = op._schema, is_custom(op)
+    name, is_composite = schema.name, not is_own and _is_composite(op)
     is_batch_norm = bool(_BATCH_NORM.search(name))
     written = tuple(
         (place, argument.name)
@@ -106,21 +115,20 @@ def facts_of(op: Any) -> Facts:
     return Facts(
         is_view=op.namespace == "profiler"
         or (torch.Tag.inplace_view in op.tags and not _RESIZES.search(name))
-        or (op.is_view and not (is_composite or is_custom or "lift_fresh" in name)),
+        or (op.is_view and not (is_composite or is_own or "lift_fresh" in name)),
         is_aten=op.namespace == "aten",
-        is_custom=is_custom,
+        is_custom=is_own,
         is_composite=is_composite,
         is_pointwise=torch.Tag.pointwise in op.tags,
         is_foreach=name.startswith("aten::_foreach_"),
-        is_random=is_custom
+        is_random=is_own
         or is_attention
         or torch.Tag.nondeterministic_seeded in op.tags,
         is_seeded=torch.Tag.nondeterministic_seeded in op.tags,
-        rereads=is_custom or bool(_REREADING.search(name)),
-        is_hungry=is_custom or bool(_HUNGRY.search(name)),
+        rereads=is_own or bool(_REREADING.search(name)),
+        is_hungry=is_own or bool(_HUNGRY.search(name)),
         keeps_addresses=bool(_KEEPS_ADDRESSES.search(name)),
-        may_resize=bool(written)
-        and (has_out or is_custom or bool(_RESIZES.search(name))),
+        may_resize=bool(written) and (has_out or is_own or bool(_RESIZES.search(name))),
         allocates=any(
             "Tensor" in str(result.type) and result.alias_info is None
             for result in schema.returns

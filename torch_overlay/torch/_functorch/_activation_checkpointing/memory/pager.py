@@ -76,6 +76,8 @@ class _Thread(threading.local):
     # What runs this thread's ops on the mode's behalf, to take note of them.
     tape: Any = None
     is_replaying = False
+    # Whether its ops work on slices, whose results are freed at once.
+    is_slicing = False
 
 
 this_thread = _Thread()
@@ -99,7 +101,7 @@ class Pager:
         self.copies = Copies(self.link, self.ledger, self.clock)
         # What hears of each op, and starts copies ahead of it: a ``Guide``.
         self.guide: Any = None
-        self._new_pages = 0
+        self.pages_made = 0
         self.dropper: Dropper | None = None
         self.has_dropped = self.is_host_full = False
         with plainly():
@@ -267,8 +269,8 @@ class Pager:
             is_tight = 2 * (self.ledger.resident + self.ledger.evicted) > self.target
             if page.size >= _WORTH_NAMING[is_tight] * self.target:
                 page.origin = current_origin()
-            self._new_pages += 1
-            if not self._new_pages % _PAGES_PER_READING and not self.promised:
+            page.number = self.pages_made = self.pages_made + 1
+            if not self.pages_made % _PAGES_PER_READING and not self.promised:
                 self.ledger.read_allocator()
             return page
 
@@ -279,6 +281,14 @@ class Pager:
                 self.fetch(page)
                 self.copies.discard(page)
                 self.ledger.change(page, is_fixed=True)
+
+    def share(self, tensors: Iterable[Tensor | UntypedStorage]) -> None:
+        """The pager's own ops use these, perhaps on another stream than made them."""
+        with self.lock, plainly():
+            for each in tensors:
+                storage = each.untyped_storage() if isinstance(each, Tensor) else each
+                if self.page_of(storage).place is Place.RESIDENT:
+                    self.link.share(storage)
 
     def demote(self, pages: Iterable[Page]) -> None:
         """These are not needed for long, so they are the next to be evicted."""

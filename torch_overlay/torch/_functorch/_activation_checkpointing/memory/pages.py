@@ -48,7 +48,7 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     __slots__ = (
         *("key", "size", "place", "block", "pins", "is_fixed", "is_small"),
         *("was_resizable", "watchers", "kind", "origin", "copy"),
-        *("label", "chain", "used_at"),
+        *("label", "chain", "used_at", "number"),
     )
 
     key: int
@@ -65,6 +65,8 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     # Each is called once, before anything may next write to the storage.
     watchers: list[Watcher] | None
     kind: Kind
+    # How many pages the pager had seen being made, with this one. 0 if it was not seen.
+    number: int
     # The line that made it, if it is large enough to be worth naming.
     origin: str | None
     # Its ``copies.Copy``, or None.

@@ -61,12 +61,17 @@ CLASS_LOSS_GRADIENTS = _ops("nll_loss_backward nll_loss2d_backward")
 RESHAPES = _ops("_unsafe_view reshape squeeze view")
 FACTORIES = _ops("empty full ones zeros")
 SUMS = frozenset([aten.sum, aten.mean])
-_REDUCTIONS = SUMS | _ops("amax amin any argmax argmin logsumexp max min var var_mean")
+_REDUCTIONS = SUMS | _ops("""all amax amin any argmax argmin linalg_vector_norm logsumexp
+    max min prod std var var_mean""")
 # These work along their ``dim``, on tensors that agree in every other dimension.
 _ALONG_DIM = _ops("""_log_softmax _log_softmax_backward_data _safe_softmax _softmax
     _softmax_backward_data cat cumprod cumsum gather glu glu_backward logcumsumexp
     scatter scatter_add slice slice_backward slice_scatter split split_with_sizes
-    topk""")
+    sort topk""")
+_BY_ROW = _ops("""_cdist_backward _cdist_forward _euclidean_dist embedding
+    embedding_dense_backward index_select mv native_layer_norm native_layer_norm_backward""")
+_ATTENTION_GRADIENTS = _ops("""_scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu_backward""")
 _EQUALITIES, _ORDERINGS = _ops("eq ne sgn sign"), _ops("ge gt le lt")
 # A longer shift would leave too little of the first or the last slice.
 _LONGEST_SHIFT = 8
@@ -159,6 +164,37 @@ def _loss_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, Any]
             yield [label if reduction == 0 else None, dim, label, *weights, None], dim
 
 
+def _row_dims(
+    node: Node, shapes: list[list[Size]], out: list[Size]
+) -> Iterator[tuple[Any, Any]]:
+    """For the ops that look up rows, compare them in pairs, or normalize them."""
+    op, rank = packet_of(node), len(out)
+    if op is aten.index_select and shapes[0] and shapes[1]:
+        along = argument(node, "dim") % rank
+        yield from (([None, 0] if d == along else [d, None], d) for d in range(rank))
+    elif op is aten.embedding:
+        yield from (([None, d], d) for d in range(rank - 1))
+    elif op is aten.embedding_dense_backward and not argument(
+        node, "scale_grad_by_freq"
+    ):
+        yield from (([d, d], SUM) for d in range(len(shapes[1])))
+    elif op is aten.mv:
+        yield from (([0, None], 0), ([1, 0], SUM))
+    elif op in (aten._cdist_forward, aten._euclidean_dist):
+        yield [len(shapes[0]) - 2, None], rank - 2
+        yield [None, len(shapes[1]) - 2], rank - 1
+    elif op is aten._cdist_backward and all(len(shape) == rank for shape in shapes):
+        yield [rank - 2, rank - 2, None, rank - 2], rank - 2
+        yield [rank - 1, None, rank - 2, rank - 1], SUM
+    elif op in (aten.native_layer_norm, aten.native_layer_norm_backward):
+        is_forward = op is aten.native_layer_norm
+        own = 1 if is_forward else 4  # the operands that have rows
+        if is_forward or all(argument(node, "output_mask")):
+            for dim in range(rank - len(argument(node, "normalized_shape"))):
+                dims = [dim] * own + [None] * (len(shapes) - own)
+                yield dims, dim if is_forward else [dim, SUM, SUM]
+
+
 def _padding(node: Node, dim: int) -> list[Any]:
     """What a ``constant_pad_nd`` adds before and after ``dim``."""
     place = 2 * (node.meta["val"].dim() - 1 - dim)
@@ -178,6 +214,15 @@ def _dims(
         for dim in set(range(rank)) - {(argument(node, "dim") or 0) % max(rank, 1)}:
             if all(shape[dim] == out[dim] for shape in shapes):
                 yield [dim] * len(shapes), dim
+        if op is aten.gather and rank:
+            yield [None, (dim := argument(node, "dim") % rank)], dim
+    elif op in _BY_ROW:
+        yield from _row_dims(node, shapes, out)
+    elif op in _ATTENTION_GRADIENTS and not argument(node, "dropout_p"):
+        # By batch or by head. A mask may be broadcast, and the rest are seeds.
+        for dim in (d for d in (0, 1) if all(s[d] == out[d] for s in shapes[:6])):
+            masks = (_broadcast(s, rank, dim) for s in shapes[6:])
+            yield [dim] * 6 + list(masks), dim
     elif op in _REDUCTIONS and target.namespace == "aten" and shapes[0]:
         yield from _reduced_dims(node, shapes)
     elif op in CLASS_LOSSES | CLASS_LOSS_GRADIENTS:

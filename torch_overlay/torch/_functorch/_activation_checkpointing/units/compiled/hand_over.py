@@ -103,16 +103,6 @@ def handing_over(joint: PlanningGraph) -> HandOver:
     return HandOver(frozenset(storages), edit)
 
 
-def _live_edges(node: Any) -> list[Any]:
-    """A Function that has run may say how many of its edges it has given a gradient.
-
-    It does so by setting ``ctx.live_edges`` to the backward's id and that number.
-    """
-    task, count = getattr(node, "live_edges", (None, None))
-    count = count if task == torch._C._current_graph_task_id() else None
-    return [after for after, _ in node.next_functions[:count] if after]
-
-
 def _users() -> Counter[Any]:
     """How many edges lead to each node of the backward that is running.
 
@@ -129,7 +119,7 @@ def _users() -> Counter[Any]:
     while stack:
         users[node := stack.pop()] += 1
         if users[node] == 1:
-            stack += _live_edges(node)
+            stack += [after for after, _ in node.next_functions if after]
     return users
 
 

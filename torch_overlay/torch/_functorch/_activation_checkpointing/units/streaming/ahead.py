@@ -54,6 +54,8 @@ def _to_evict(pager: Pager, timeline: Timeline, coming: _Dated) -> _Dated:
     """The resident pages whose room will be needed before they are, the last due first."""
     resident, now = [], len(timeline)
     for page in pager.ledger.queues[False].values():
+        if page.label == 0 and page.used_at == now:  # a slice, which is about to die
+            continue
         due, event = timeline.next_event(page.label)
         if event == Event.BIRTH:  # a backward uses pages in the reverse order
             due = timeline.cursor + 2 * abs(now - page.used_at)

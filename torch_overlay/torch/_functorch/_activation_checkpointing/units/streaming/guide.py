@@ -67,7 +67,8 @@ class Guide:
     def before(self, call: Any) -> Any:
         """An ``OpCall`` has its room. Returns an event, if its kernel is to be timed."""
         pager, work = self._pager, call.needs.work
-        self.use(call.pages.values())
+        if not this_thread.is_slicing:
+            self.use(call.pages.values())
         clock, self._allocated = pager.clock, self._allocated + call.results
         end = clock.now + (self.rates.seconds(work) if work else 0)
         progress = self._allocated + (end - self._looked_at) * clock.rates[False]
@@ -90,7 +91,7 @@ class Guide:
         self._pager.clock.compute(seconds := self.rates.seconds(work))
         self._replayed += seconds * this_thread.is_replaying
         # Which ops are replayed varies from step to step, so they leave no trace.
-        if not this_thread.is_replaying:
+        if not (this_thread.is_replaying or this_thread.is_slicing):
             self._labels.name(call.op, call.pages.values(), new)
         for page in new:
             page.label, page.used_at = page.label or 0, len(self._timeline)

@@ -16,7 +16,7 @@ from ...memory.pager import Pager
 from ...memory.pages import Kind, Page, Place, plainly
 from .buffers import Buffer, is_plain, layout_of, SMALL, View
 from .notes import mapped, Note, Result, Traits, traits_of
-from .saved import Saved, Slot, slots_since
+from .saved import holders_of, Saved, Slot, slots_since
 from .tapes import Tape, TapeState
 
 
@@ -55,9 +55,9 @@ class Recording:
         self._buffers: list[Buffer] = []
         # The latest buffer of each storage, by the key of its page.
         self._latest: dict[int, Buffer] = {}
-        # The results of all its ops, and the keys of those that no note has made.
+        # The results of all its ops.
         self._results: list[weakref.ref[Tensor]] = []
-        self._unnoted: set[int] = set()
+        self._older_pages = tape.pager.pages_made
 
     # Ops
 
@@ -175,8 +175,6 @@ class Recording:
         self._results += map(weakref.ref, results)
         if note is not None and traits is not None:
             self._add_results(note, traits, written, results)
-        elif facts.allocates:
-            self._unnoted.update(id(storage_of(tensor)) for tensor in results)
         return result
 
     # The end
@@ -189,8 +187,8 @@ class Recording:
         """
         for buffer in self._buffers:
             if buffer.maker is None and buffer.page is not None and buffer.size > SMALL:
-                key = buffer.page.key
-                buffer.is_lost |= key in self._unnoted and key not in held
+                is_new = buffer.page.number > self._older_pages
+                buffer.is_lost |= is_new and buffer.page.key not in held
         for note in self.notes:
             if any(view.buffer.is_lost for view in note.operands):
                 for buffer in filter(None, (r.buffer() for r in note.results)):
@@ -206,7 +204,8 @@ class Recording:
             return []
         results = (tensor for ref in self._results if (tensor := ref()) is not None)
         slots: dict[int, list[Slot]] = {}
-        for slot in slots_since(self._first_node, results):
+        pages = (buffer.page for buffer in self._buffers if buffer.page is not None)
+        for slot in (*slots_since(self._first_node, results), *holders_of(pages)):
             if (storage := storage_of(slot.tensor)) is not None:
                 slots.setdefault(id(storage), []).append(slot)
         self._cut_off_what_is_lost(set(slots))

@@ -10,7 +10,6 @@ from torch._C import DispatchKeySet
 
 from ...memory.ops import tensors_in
 from ...memory.pager import Pager, this_thread
-from ...memory.pages import Place
 from .buffers import Buffer, copy_of, layout_of, View
 from .notes import mapped, Note, Result
 
@@ -81,12 +80,8 @@ def _laid_out(tensor: Tensor, result: Result, size: int) -> UntypedStorage:
 
 
 def _share(pager: Pager, storage: UntypedStorage) -> None:
-    if (
-        pager.link.has_several_streams
-        and pager.page_of(storage).place is Place.RESIDENT
-    ):
-        with torch._C._DisableTorchDispatch():
-            pager.link.share(storage)
+    if pager.link.has_several_streams:
+        pager.share([storage])
 
 
 def _run(note: Note, pager: Pager, is_last_time: bool) -> list[Buffer]:

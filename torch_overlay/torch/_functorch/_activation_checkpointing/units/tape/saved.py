@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
+from ...memory.pages import Page
 from .buffers import Buffer, layout_of
 
 
@@ -64,6 +65,14 @@ def slots_since(first_node: int, results: Iterable[Tensor]) -> Iterator[Slot]:
                 is_unhooked = raw is not None and raw.unpack_hook is None
                 if is_unhooked and (tensor := raw.data) is not None:
                     yield Slot(node, name, raw, tensor)
+
+
+def holders_of(pages: Iterable[Page]) -> Iterator[Slot]:
+    """A page's watcher may keep a ``tensor`` for later, and take hooks as a node's does."""
+    for page in pages:
+        for holder in (watcher() for watcher in page.watchers or ()):
+            if hasattr(holder, "register_hooks"):
+                yield Slot(None, "", holder, holder.tensor)  # type: ignore[union-attr]
 
 
 class Saved:

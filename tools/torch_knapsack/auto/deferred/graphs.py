@@ -1,7 +1,8 @@
 """Defer the logits that a compiled graph returns, whoever has compiled it.
 
-The graph returns the head's input in their place. A loss inside it is then the only
-user of the logits, so the planner can slice them.
+The graph returns the head's input in their place, and the head runs after it in eager
+mode. A loss inside the graph is then the only user of its logits, so the planner can
+slice them.
 """
 
 import functools
@@ -20,8 +21,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 from torch.nn import functional
 
-from ..process import Autocast, shares_memory, version_of, would_be_paged
-from . import heads
+from ..process import Autocast, pager_of
+from .origins import has_no_room
 from .tensor import Deferred
 
 
@@ -37,10 +38,14 @@ _METHODS = {
     "transpose",
     "view",
 }
+# A head is this many times as wide as its input, or wider at all and this wide.
+_WIDENING, _VOCABULARY = 4, 8192
 _FUNCTIONS = {operator.getitem, operator.mul, operator.truediv, torch.tanh}
 
 
-_deferred_linear = functools.partial(heads.linear, is_decided=True)
+def _version(tensor: Tensor) -> int:
+    """It grows with each change in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _value(node: object) -> Any:
@@ -58,7 +63,7 @@ def _is_a_head(node: Node) -> bool:
         all(weight.op == "placeholder" for weight in weights)
         and readers <= {functional.linear, functional.embedding}
         and tuple(map(type, shape)) == (int, int)
-        and heads.is_wide(*shape)
+        and shape[0] > min(_WIDENING * shape[1], max(_VOCABULARY - 1, shape[1]))
         and not statically_known_true(2 * _value(node.args[0]).numel() <= shape[1] ** 2)
     )
 
@@ -68,7 +73,7 @@ def _chain(node: object) -> list[Node]:
     value = _value(node)
     if not isinstance(node, Node) or not isinstance(value, Tensor):
         return []
-    if version_of(value):  # the graph changes it in place
+    if _version(value):  # the graph changes it in place
         return []
     if _is_a_head(node):
         return [node]
@@ -113,9 +118,7 @@ class _Tail:
             if op.op == "call_method":
                 function = getattr(first, str(op.target))
             else:
-                is_head = op.target is functional.linear
-                target: Any = _deferred_linear if is_head else op.target
-                function = functools.partial(target, first)
+                function = functools.partial(op.target, first)  # type: ignore[arg-type]
             with torch.set_grad_enabled(has_gradient), autocast.restored():
                 known[op] = function(*rest, **kwargs)
         return [known[node] for node in self._outputs]
@@ -139,12 +142,13 @@ def _tail_of(module: GraphModule) -> _Tail | None:
         _value(n) for n in outputs if n not in ops and isinstance(_value(n), Tensor)
     ]
     operands = [_value(op.args[0]) for op in ops if op.target is functional.linear]
-    if not ops or any(shares_memory(_value(op), t) for op in ops for t in kept):
+    if not ops or any(torch._C._is_alias_of(_value(op), t) for op in ops for t in kept):
         return None
-    if not would_be_paged(_most_bytes(module), _value(ops[0]).device):
+    pager = pager_of(_value(ops[0]).device)
+    if pager is None or not has_no_room(pager, _most_bytes(module)):
         return None
     # The head's input is read after the graph, too.
-    return None if any(map(version_of, operands)) else _Tail(module, ops)
+    return None if any(map(_version, operands)) else _Tail(module, ops)
 
 
 @functools.cache
@@ -163,10 +167,9 @@ def install() -> None:
         if type(value) is not Deferred:
             return wrap(self, value)
         install_guard(self.source.make_guard(GuardBuilder.TYPE_MATCH))
-        return VariableBuilder(self.tx, AttrSource(self.source, "value"))(value.value)
+        return VariableBuilder(self.tx, AttrSource(self.source, "ordinary"))(
+            value.ordinary
+        )
 
     OutputGraph.call_user_compiler = compile_graph  # type: ignore[method-assign, assignment]
     VariableBuilder._wrap = wrap_input  # type: ignore[method-assign]
-    # Where the script's compiled code falls back to eager mode, ours is not traced.
-    torch._dynamo.eval_frame.skip_code(Deferred.__torch_function__.__code__)
-    Deferred.call = staticmethod(torch._dynamo.disable(Deferred.call))  # type: ignore[method-assign]

@@ -1,4 +1,4 @@
-"""Random scripts that do all manner of things with a model's logits."""
+"""Random scripts that do all manner of things with a model's largest tensor."""
 
 import contextlib
 import copy
@@ -80,6 +80,9 @@ OPS = {
     "cumsum": lambda s, x: x.cumsum(-1),
     "cat": lambda s, x: torch.cat([x, s.like(x)]),
     "split": lambda s, x: x.chunk(2)[0],
+    "unsafe_split": lambda s, x: sum(
+        p.tanh_().sum() for p in (x * 2).unsafe_chunk(2, -1)
+    ),
     "data": lambda s, x: x.data,
     "dropout": lambda s, x: F.dropout(x, 0.3),
     "function": lambda s, x: Double.apply(x),
@@ -87,13 +90,94 @@ OPS = {
     "pickle": lambda s, x: pickle.loads(pickle.dumps(x.detach())),
     "save": lambda s, x: saved_and_loaded(x.detach()),
     "deepcopy": lambda s, x: copy.deepcopy(x.detach()),
+    "stack": lambda s, x: torch.stack([x, s.like(x)]).logsumexp(0),
+    "logaddexp": lambda s, x: torch.logaddexp(x, s.like(x)),
+    "kl_div": lambda s, x: F.kl_div(
+        x.log_softmax(-1),
+        s.like(x).log_softmax(-1),
+        reduction=s.rng.choice(["none", "sum", "batchmean"]),
+        log_target=True,
+    ),
+    "mse_loss": lambda s, x: F.mse_loss(x, s.like(x)),
+    "bce": lambda s, x: F.binary_cross_entropy_with_logits(x, s.like(x).sigmoid()),
+    "weighted_loss": lambda s, x: F.cross_entropy(
+        x.flatten(0, -2),
+        s.labels((x[..., 0].numel(),), x.size(-1)),
+        s.operand(x.shape[-1:]).abs() + 1,
+        ignore_index=x.size(-1) + 1,
+        label_smoothing=s.rng.choice([0, 0.1]),
+    ),
+    "sum": lambda s, x: x.sum(s.dim(x), keepdim=s.rng.random() < 0.5),
+    "mean_of_a_dim": lambda s, x: x.mean(s.dim(x)),
+    "amax": lambda s, x: (x + s.operand(x.shape[-2:])).detach().amax(),
+    "norm": lambda s, x: (x.square() + 1).norm(dim=s.rng.choice([None, 0, -1])),
+    "std": lambda s, x: (x + s.operand(x.shape[-1:])).std(-1),
+    "layer_norm": lambda s, x: F.layer_norm(x, x.shape[-1:], eps=0.1),
+    "project": lambda s, x: x @ s.operand((x.size(-1), s.rng.choice([2, 30]))) / 5,
+    "gram": lambda s, x: x.mT @ s.like(x) / 9,
+    "narrow": lambda s, x: x.narrow(d := s.dim(x), 1, s.rng.randrange(1, x.size(d))),
+    "select": lambda s, x: x.select(s.dim(x), -1),
+    "every_other": lambda s, x: x[::2],
+    "unbind": lambda s, x: sum(part.square().mean() for part in x.unbind()[:4]),
+    "cat_along": lambda s, x: torch.cat([x, s.like(x)], s.dim(x)),
+    "pad": lambda s, x: F.pad(x, (0, 0, 1, 1)),
+    "expand": lambda s, x: x[None].expand(2, *x.shape).mean(0),
+    "first_mask": lambda s, x: x[s.operand(x.shape[:1]) > -0.5],
+    "pick": lambda s, x: x[tuple(s.labels((7,), n) - n // 2 for n in x.shape[:2])],
+    "index_select": lambda s, x: x.index_select(
+        d := s.dim(x), s.labels((9,), x.size(d))
+    ),
+    "scatter": lambda s, x: x.scatter(
+        -1, s.labels((*x.shape[:-1], 1), x.size(-1)), 2.0
+    ),
+    "scatter_add": lambda s, x: x.new_zeros(2, *x.shape[1:]).scatter_add_(
+        0, s.labels(x.shape, 2), x
+    ),
+    "index_add": lambda s, x: x.new_ones(2, *x.shape[1:]).index_add_(
+        0, s.labels(x.shape[:1], 2), x, alpha=2
+    ),
+    "put": lambda s, x: x.new_zeros(2, *x.shape[1:]).index_put_(
+        (s.labels(x.shape[:1], 2),), x, accumulate=True
+    ),
+    "where": lambda s, x: torch.where(s.operand(x.shape[-1:]) > 0, x, 0.5),
+    "one_hot": lambda s, x: x * F.one_hot(s.labels(x.shape[:-1], 2), x.size(-1)),
+    "native_dropout": lambda s, x: torch.native_dropout(x, 0.4, True)[0],
+    "no_rule": lambda s, x: x.renorm(2, 0, 3),
+    "roll": lambda s, x: x.roll(1, s.dim(x)),
+    "triangle": lambda s, x: x.triu(1) - x.tril(-1),
+    "repeat": lambda s, x: x.repeat([1] * (x.dim() - 1) + [2]),
+    "eye": lambda s, x: x + torch.eye(*x.shape[-2:], device=x.device),
+    "diagonal": lambda s, x: s.square(x).diagonal() + s.square(x).T,
+    "fill_diagonal_": lambda s, x: s.square(x).fill_diagonal_(2),
+    "both_softmaxes": lambda s, x: x.softmax(0) * x.log_softmax(-1) * x.softmax(1),
+    "dlpack": lambda s, x: torch.from_dlpack(x.detach()) + 0 if x.is_cpu else x,
+    "repr": lambda s, x: repr(x) and x,
+    "parameter": lambda s, x: nn.Parameter(x).clone(),
+    "set_data": lambda s, x: setattr(y := x.new_zeros(1), "data", x) or y.clone(),
+    "its_data": lambda s, x: setattr(y := x.detach() * 2, "data", x.detach() + 1) or y,
+    "relu_": lambda s, x: (x + 0.01234).view(x.shape).relu_(),
+    "fill_a_row": lambda s, x: x.__setitem__((slice(None), slice(1, 2)), 2) or x,
+    "cat_one": lambda s, x: torch.cat([2 * x[:1], x]),
+    "attention": lambda s, x: F.scaled_dot_product_attention(*[x[None] / 3] * 3)[0],
+    "fill_rows": lambda s, x: x.__setitem__(slice(1), 0.5) or x,
+    "unsqueeze_": lambda s, x: (x * 2).unsqueeze_(0),
+    "out": lambda s, x: torch.neg(x.detach(), out=(x * 2).detach()),
     "mul_": lambda s, x: x.mul_(0.5),
     "iadd": lambda s, x: x.__iadd__(1),
     "setitem": lambda s, x: x.__setitem__((..., 0), 1.0) or x,
     "function_": lambda s, x: DoubleInPlace.apply(x),
     "copy_": lambda s, x: torch.zeros_like(x).copy_(x),
 }
-IN_PLACE = "mul_", "iadd", "setitem", "function_"
+# Each takes a linear layer, small rows for it, and their tokens.
+ORIGINS = {
+    "head": lambda head, x, ids: head(x),
+    "broadcast": lambda head, x, ids: x[..., :1] - head.weight[:, 0],
+    "cdist": lambda head, x, ids: torch.cdist(x + 0.1, head.weight[None]),
+    "lookup": lambda head, x, ids: x.flatten(0, 1)[
+        (ids[..., None] + ids[0]) % 15
+    ].flatten(2),
+    "scores": lambda head, x, ids: x @ head.weight.T.expand(len(x), -1, -1),
+}
 ACTIONS = {
     "forward": 2,
     "op": 14,
@@ -117,10 +201,11 @@ class Model(nn.Module):
         self.temperature = nn.Parameter(torch.tensor(0.7))
         if rng.random() < 0.5:
             self.head.weight = self.tokens.weight
+        self.origin = rng.choice(["head"] * 3 + list(ORIGINS))
 
     def forward(self, ids):
-        print(end="")  # so that only the head is of interest to the driver
-        return self.head(hidden := self.tokens(ids) * 0.5), hidden
+        hidden = self.tokens(ids) * 0.5
+        return ORIGINS[self.origin](self.head, hidden, ids), hidden
 
 
 class Script:
@@ -141,6 +226,13 @@ class Script:
     def labels(self, shape, count):
         self.operands.append(torch.randint(count, tuple(shape)).to(self.device))
         return self.operands[-1]
+
+    def dim(self, x):
+        return self.rng.randrange(x.dim())
+
+    def square(self, x):
+        rows = x.flatten(0, -2)
+        return rows[: min(rows.shape), : min(rows.shape)].clone()
 
     def like(self, x):
         return self.rng.choice([t for t in self.pool if t.shape == x.shape])
@@ -184,10 +276,6 @@ class Script:
         x, name = self.pick(), self.rng.choice(list(OPS))
         self.log.append(f"{name} -> #{len(self.pool)}")
         self.is_exact &= name != "bfloat16"
-        # In eager mode, a change in place drops the hooks of a view, and a linear layer
-        # with a bias returns a view.
-        if name in IN_PLACE and "hook" in self.log and self.model.head.bias is not None:
-            return
         if x.dim() > 1 and min(x.shape) > 1 and (name != "rows" or x.is_contiguous()):
             with self.mode():
                 result = OPS[name](self, x)

@@ -1,0 +1,99 @@
+"""Read a deferred tensor before it reaches native code that takes its memory unasked."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader
+from typing import Any
+
+import torch
+from torch import nn, Tensor
+from torch._functorch._activation_checkpointing.memory.mode import hidden_from_dynamo
+from torch._functorch._activation_checkpointing.session.unseen import replaced, wrapped
+
+
+_DATA = vars(torch._C.TensorBase)["data"]
+
+
+def with_values(value: Any) -> Any:
+    """With an ordinary tensor for each deferred one. If none is there, it is unchanged."""
+    if type(value) in (list, tuple):
+        items = list(map(with_values, value))
+        is_same = all(new is old for new, old in zip(items, value))
+        return value if is_same else type(value)(items)
+    # Until that module has been imported, nothing is deferred.
+    module = sys.modules.get(f"{__package__}.tensor")
+    return getattr(module, "ordinary", lambda same: same)(value)
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    named = {name: with_values(value) for name, value in kwargs.items()}
+    return function(*with_values(args), **named)
+
+
+@hidden_from_dynamo
+def _set_data(tensor: Tensor, new: Tensor) -> None:
+    if (
+        with_values(tensor) is not tensor
+    ):  # or else its recipe would hide the new values
+        vars(tensor).pop("_stand_in", None)
+    _DATA.__set__(tensor, with_values(new))
+
+
+def _takes_tensors(module: types.ModuleType) -> bool:
+    """Whether it is a native module, but not PyTorch's, that is linked to its bindings."""
+    loader = vars(module).get("__loader__")
+    if not isinstance(loader, ExtensionFileLoader) or loader.name.startswith("torch."):
+        return False
+    library = ctypes.CDLL(loader.path, getattr(os, "RTLD_NOLOAD", 0))
+    return os.name != "posix" or hasattr(library, "THPVariableClass")
+
+
+def _adapt(owner: Any, module: str) -> None:
+    """For good, since the script may take references to its functions at any time."""
+    for name, value in list(vars(owner).items()):
+        own = getattr(value, "__module__", None) or getattr(value, "__name__", None)
+        if isinstance(value, (type, types.ModuleType)):
+            if value is not owner and str(own).startswith(module):
+                _adapt(value, module)
+        elif type(value).__name__ == "instancemethod" or (
+            isinstance(value, types.BuiltinFunctionType) and not isinstance(owner, type)
+        ):
+            with contextlib.suppress(TypeError):  # its class cannot be changed
+                setattr(owner, name, _reading(getattr(owner, name)))
+
+
+def _reading(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    @hidden_from_dynamo
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _call(function, *args, **kwargs)
+
+    return call
+
+
+def _load(load: Callable[..., None], loader: Any, module: types.ModuleType) -> None:
+    load(loader, module)
+    if _takes_tensors(module):
+        _adapt(module, module.__name__)
+
+
+def install(undo: contextlib.ExitStack) -> None:
+    for module in list(sys.modules.values()):
+        if type(module) is types.ModuleType:
+            _load(lambda *_: None, None, module)
+    for change in (
+        wrapped(ExtensionFileLoader, "exec_module", _load),
+        # TorchScript's fused kernels are launched on addresses.
+        wrapped(torch.ScriptFunction, "__call__", _call),
+        wrapped(torch.ScriptMethod, "__call__", _call),
+        wrapped(torch, "to_dlpack", _call),
+        wrapped(torch.utils.dlpack, "to_dlpack", _call),
+        wrapped(nn.Parameter, "__new__", _call),
+        replaced(Tensor, "data", property(_DATA.__get__, _set_data)),
+    ):
+        undo.enter_context(change)

@@ -1,0 +1,199 @@
+"""The parts of a recipe: its steps, and the ordinary tensors that they read."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, Tensor, UntypedStorage
+from torch._functorch._activation_checkpointing.memory.ops import facts_of
+from torch._functorch._activation_checkpointing.memory.pages import Kind, Place
+from torch._functorch._activation_checkpointing.units.tape.buffers import (
+    copy_of,
+    layout_of,
+)
+from torch.utils import _pytree as pytree
+
+from ..process import pager_of
+
+
+_MOST_FORMS = 2**12
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """An op's arguments, with ``function`` applied to each tensor, leaf or value."""
+    if isinstance(value, (Tensor, Leaf, Value)):
+        return function(value)
+    if isinstance(value, (list, tuple)):
+        return [mapped(function, item) for item in value]
+    if isinstance(value, dict):
+        return {name: mapped(function, item) for name, item in value.items()}
+    return value
+
+
+class Leaf:
+    """Its values never change. A tape may drop them, and rebuild them when asked."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        storage, layout = tensor.untyped_storage(), layout_of(tensor)
+        self._hold(layout.on(storage))
+        self.meta = layout.on(UntypedStorage(storage.nbytes(), device="meta"))
+        # An expanded tensor has fewer bytes than it seems to.
+        self.key, self.size = id(storage), min(tensor.nbytes, storage.nbytes())
+        self.is_parameter, pager = False, pager_of(tensor.device)
+        for page in pager.pages_of([tensor]) if pager else ():
+            self.is_parameter = page.kind is Kind.PARAMETERS
+            # A parameter in foreign memory is in a checkpoint's mapped file.
+            is_own = page.place is not Place.FOREIGN or self.is_parameter
+            if is_own and not (page.is_fixed or page.pins):
+                page.watch(weakref.ref(self))
+                return
+        self()  # a write could go unseen
+
+    def _hold(self, tensor: Tensor) -> None:
+        self._get: Callable[[], Tensor] = lambda: tensor
+
+    def register_hooks(self, pack: Any, unpack: Any) -> None:
+        self._get = functools.partial(unpack, pack(self.tensor))
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._get()
+
+    def __call__(self) -> None:
+        """Something is about to write to its storage."""
+        tensor = self.tensor
+        if tensor.nbytes < tensor.untyped_storage().nbytes():
+            self._hold(tensor.clone())
+        else:
+            self._hold(layout_of(tensor).on(copy_of(tensor.untyped_storage())))
+
+
+class Value(NamedTuple):
+    """One result of a step."""
+
+    step: Step
+    index: int = 0  # type: ignore[assignment]
+
+    @property
+    def meta(self) -> Tensor:
+        return self.step.form.results[self.index]
+
+
+Operand = Leaf | Value
+
+
+class Form(NamedTuple):
+    """What the calls of one op with the same shapes have in common."""
+
+    # For the table of rules.
+    node: fx.Node
+    # Tensors with no data, and where they are among what the op returns.
+    results: list[Tensor]
+    structure: Any
+    # What the table has answered.
+    rules: dict[Any, Any]
+
+
+_forms: dict[Any, Form | None] = {}
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, (Leaf, Value)):
+        value = value.meta
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_key, value))
+    # A temperature may change at every step, and changes no shape.
+    return float if isinstance(value, float) else (type(value), value)
+
+
+def _new_form(op: Any, args: Any, kwargs: dict[str, Any]) -> Form | None:
+    graph = fx.Graph()
+
+    def placeholder(operand: Any) -> fx.Node:
+        like = operand if isinstance(operand, Tensor) else operand.meta
+        node = graph.placeholder("operand")
+        node.meta["val"] = torch.empty_strided(
+            like.shape, like.stride(), dtype=like.dtype, device="meta"
+        )
+        return node
+
+    if any(argument.name == "pin_memory" for argument in op._schema.arguments):
+        kwargs = {**kwargs, "device": torch.device("meta"), "pin_memory": False}
+    with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+        args, kwargs = mapped(placeholder, (args, kwargs))
+        node = graph.call_function(op, tuple(args), kwargs)
+        args, kwargs = fx.node.map_arg((args, kwargs), lambda node: node.meta["val"])
+        try:
+            node.meta["val"] = op(*args, **kwargs)
+        except Exception:  # the real op will raise it, or else needs real values
+            return None
+    results, structure = pytree.tree_flatten(node.meta["val"])
+    is_plain = results and all(isinstance(result, Tensor) for result in results)
+    return Form(node, results, structure, {}) if is_plain else None
+
+
+def form_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Form | None:
+    """None if its results cannot be known without the values."""
+    if (key := (op, _key(args), _key(tuple(kwargs.items())))) not in _forms:
+        if len(_forms) > _MOST_FORMS:
+            _forms.clear()
+        _forms[key] = _new_form(op, args, kwargs)
+    return _forms[key]
+
+
+class Step:
+    """Its arguments have a leaf or a value for each tensor."""
+
+    # If its indices come from a mask: a ``cuts.Counts``.
+    counts: Any = None
+
+    def __init__(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        form: Form,
+        device: torch.device,
+    ) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.form, self.device = form, device
+        self.operands: list[Operand] = []
+        mapped(self.operands.append, (args, kwargs))
+        earlier = [each.step for each in self.operands if isinstance(each, Value)]
+        self.depth = 1 + max((step.depth for step in earlier), default=0)
+        # The elements of the largest result so far.
+        self.largest: int = max(
+            [form.results[0].numel(), *(s.largest for s in earlier)]
+        )
+        leaves = [
+            o for o in self.operands if isinstance(o, Leaf) and not o.is_parameter
+        ]
+        # The elements of the largest tensor, but for parameters, that an origin reads.
+        seeds = [step.seed for step in earlier]
+        seeds = seeds or [leaf.size // leaf.meta.itemsize for leaf in leaves]
+        self.seed: int = max(seeds, default=0)
+        # The most matmuls in a row, which every run has to repeat.
+        self.products: int = max((step.products for step in earlier), default=0)
+        self.products += facts_of(op).rereads
+        # The bytes of each leaf so far, but for parameters, by its storage.
+        self.held: dict[int, int] = {leaf.key: leaf.size for leaf in leaves}
+        for step in earlier:
+            self.held.update(step.held)
+
+    @staticmethod
+    def of(op: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> Value:
+        """For an op with one result, and arguments that are known to suit it."""
+        if (form := form_of(op, args, kwargs)) is None:
+            raise AssertionError(f"{op} does not take these arguments")
+        return Value(Step(op, args, kwargs, form, device))
+
+    def arguments(self, operands: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """With those in place of its operands."""
+        given = iter(operands)
+        return mapped(lambda _: next(given), (self.args, self.kwargs))

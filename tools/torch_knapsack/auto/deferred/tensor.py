@@ -1,0 +1,196 @@
+"""The tensor that stands in for a large result, before and after it is read."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import TensorBase
+from torch._functorch._activation_checkpointing.memory.mode import hidden_from_dynamo
+from torch._functorch._activation_checkpointing.memory.ops import is_custom, tensors_in
+from torch._functorch._activation_checkpointing.units.tape.buffers import layout_of
+from torch.utils import _pytree as pytree
+
+from .contents import Contents, View
+from .gates import guard_the_next_nodes
+from .running import computed
+from .steps import Leaf, mapped, Step, Value
+
+
+class _Ordinary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Deferred) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.alias()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
+
+
+def _on_its_memory(name: str) -> Callable[..., Any]:
+    @hidden_from_dynamo
+    def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.ordinary, name)(*args, **kwargs)
+
+    return method
+
+
+class Deferred(Tensor):
+    # Runs an op that has deferred operands. ``recording`` sets it.
+    recorder: Callable[[Any, Any, Any], Any]
+
+    contents: Contents
+    view_ops: View
+    # The ordinary tensor that has stood in for it, with that one's first history.
+    _stand_in: tuple[Tensor, object] | None = None
+
+    @staticmethod
+    def of(contents: Contents, view_ops: View, meta: Tensor) -> Deferred:
+        self = Tensor._make_wrapper_subclass(
+            Deferred,
+            meta.shape,
+            strides=meta.stride(),
+            storage_offset=meta.storage_offset(),
+            dtype=meta.dtype,
+            device=contents.storage.device,
+        )
+        torch._functionalize_unsafe_set(self, contents.empty)
+        self.contents, self.view_ops = contents, view_ops
+        guard_the_next_nodes(ordinary)
+        return self
+
+    @property
+    def recipe(self) -> Value | None:
+        """None once it has been read."""
+        base = self.contents.value
+        return None if base is None else self.view_ops.value(base)
+
+    def alias(self) -> Tensor:
+        """Read it. Returns an ordinary tensor on its memory, with no history."""
+        self.contents.read()
+        with torch._C.DisableTorchFunction(), torch.inference_mode(self.is_inference()):
+            return layout_of(self).on(TensorBase.untyped_storage(self))
+
+    def snapshot(self) -> Tensor:
+        """For reading only. A small part is computed alone, and not all of its base."""
+        contents = self.contents
+        if 2 * self.numel() <= contents.meta.numel() and (recipe := self.recipe):
+            return computed(recipe)
+        return self.alias()
+
+    @property
+    def ordinary(self) -> Tensor:
+        """Read it. Returns an ordinary tensor on its memory, with its history."""
+        if not self.requires_grad:
+            return self.alias()
+        if self._stand_in is None:
+            with torch.inference_mode(False), torch.enable_grad():
+                self._stand_in = (tensor := _Ordinary.apply(self)), tensor.grad_fn
+        return self._stand_in[0]
+
+    def _current(self) -> Tensor:
+        """A compiled graph may have changed its stand-in in place."""
+        if self._stand_in and self._stand_in[0].grad_fn is not self._stand_in[1]:
+            return self._stand_in[0]
+        return self
+
+    def _detached(self) -> Tensor:
+        return self.alias().requires_grad_(self.requires_grad)
+
+    def __repr__(self, **kwargs: Any) -> str:  # type: ignore[override]
+        return repr(self.snapshot().detach().requires_grad_(self.requires_grad))
+
+    def __format__(self, spec: str) -> str:
+        return (
+            format(self.item(), spec)
+            if not self.dim()
+            else object.__format__(self, spec)
+        )
+
+    def fill_diagonal_(self, fill_value: Any, wrap: bool = False) -> Tensor:
+        """PyTorch's own takes a view by strides, for which it would have to be read."""
+        if self.dim() != 2 or self.size(0) != self.size(1):
+            return super().fill_diagonal_(fill_value, wrap)
+        places = torch.arange(len(self), device=self.device)
+        is_diagonal = expanded(places[:, None], self.shape) == places
+        return self.masked_fill_(is_diagonal, fill_value)
+
+    def tolist(self) -> Any:
+        return self.snapshot().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._detached().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self._detached() if self.is_leaf else self.ordinary, memo)
+
+    @property
+    def _cdata(self) -> int:  # type: ignore[override]
+        self.contents.read()
+        return super()._cdata
+
+    @property
+    def __cuda_array_interface__(self) -> Any:  # type: ignore[override]
+        if not self.is_cuda:
+            raise AttributeError("only a CUDA tensor has __cuda_array_interface__")
+        return self.ordinary.__cuda_array_interface__
+
+    @classmethod
+    @hidden_from_dynamo
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            return Deferred.recorder(op, args, kwargs or {})
+
+    @classmethod
+    @hidden_from_dynamo
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = tensors_in((*args, *(kwargs := kwargs or {}).values()))
+        deferred = [tensor for tensor in given if type(tensor) is Deferred]
+        if is_custom(function):  # its kernel may run above autograd, and pass no mode
+            for tensor in deferred:
+                tensor.contents.read()
+        with torch._C.DisableTorchFunctionSubclass():
+            if any(tensor._current() is not tensor for tensor in deferred):
+                args, kwargs = mapped(current, (args, kwargs))
+            return function(*args, **kwargs)
+
+
+for _name in """
+    __array__ __dlpack__ apply_ as_subclass const_data_ptr data_ptr is_shared map_ numpy
+    share_memory_ storage untyped_storage _typed_storage
+""".split():
+    if hasattr(Tensor, _name):
+        setattr(Deferred, _name, _on_its_memory(_name))
+
+
+def deferred_results(step: Step, is_large: bool = True) -> Any:
+    results = []
+    for index, meta in enumerate(step.form.results):
+        is_own_large = is_large and 2 * meta.numel() >= step.form.results[0].numel()
+        contents = Contents(Value(step, index), meta, is_own_large)
+        results.append(Deferred.of(contents, View(None), meta))
+    return pytree.tree_unflatten(results, step.form.structure)
+
+
+def expanded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """As a deferred tensor, so that what is made from it is deferred too."""
+    if type(tensor) is Deferred:
+        return tensor.expand(shape)
+    op = torch.ops.aten.expand.default
+    return deferred_results(Step.of(op, tensor.device, Leaf(tensor), shape).step)
+
+
+def current(value: Any) -> Any:
+    return value._current() if type(value) is Deferred else value
+
+
+def ordinary(value: Any) -> Any:
+    return value.ordinary if type(value) is Deferred else value
