@@ -1,7 +1,8 @@
-"""Check what the limits promise on a real GPU, in one table: ``make check-cuda``.
+"""Check the limits on a real GPU, within ten minutes: ``make check-cuda``.
 
 It needs only the installed torch. Each check runs in a process of its own, on a card
-that is capped to the size that it needs. ``--device sim`` runs them with no GPU.
+that is capped to the size that it needs, and prints its row of a Markdown table as it
+ends. ``--device sim`` runs them with no GPU.
 """
 
 import argparse
@@ -23,19 +24,19 @@ from torch._dynamo.utils import counters  # noqa: E402
 from torch._functorch import config  # noqa: E402
 
 from . import architectures, long_runs  # noqa: E402
-from .check_copies import copies  # noqa: E402
-from .common import markdown_table, paired_ratio, ratio_text  # noqa: E402
+from .check_copies import a_sliced_loss, streamed  # noqa: E402
+from .common import machine, paired_ratio, ratio_text  # noqa: E402
 from .compiling import compiled_step, lowest_limit, taking_turns  # noqa: E402
+from .cuda_assumptions import ASSUMPTIONS, Result  # noqa: E402
 from .devices.isolated import Device, run_isolated  # noqa: E402
 from .language_model import LanguageModel  # noqa: E402
+from .streamed import ROWS  # noqa: E402
 
 
-# What was measured, and whether that passes.
-Result = tuple[str, bool]
 Workload = tuple[torch.nn.Module, Callable[[], Any]]
 MOST_OVER_THE_LIMIT = 1.02
-# No check starts after this many seconds, so that the table comes within ten minutes.
-DEADLINE = 510
+# In seconds: all checks together, and one of them.
+DEADLINE, LONGEST = 600, 90
 # The checks that are run again under Inductor, on a real card.
 UNDER_INDUCTOR = ("auto", "a long run", "a graph's limit: llama")
 
@@ -202,7 +203,7 @@ def generous_limit(device: Device, backend: str) -> Result:
     return f"{count} compiles, for stock's 1", count <= 2
 
 
-CHECKS: dict[str, Callable[[Device, str], Result]] = {
+COMPILED: dict[str, Callable[[Device, str], Result]] = {
     "auto": auto,
     "a limit above a card that fragments": lowered_and_fragmenting,
     "lowest": lowest,
@@ -210,8 +211,6 @@ CHECKS: dict[str, Callable[[Device, str], Result]] = {
     "a refusal": refusal,
     "statistics and the profiler": the_scripts_own_view,
     "a generous limit": generous_limit,
-    "optimizer state on the host": functools.partial(copies, 4096, 128, 0.55),
-    "saved tensors on the host": functools.partial(copies, 2048, 2**15, 0.3),
     "a graph's limit: llama": functools.partial(one_graph, llama),
     "a graph's limit: convolutions": functools.partial(
         one_graph, small(architectures.depthwise_convolutions)
@@ -222,33 +221,68 @@ CHECKS: dict[str, Callable[[Device, str], Result]] = {
 }
 
 
-def _run(name: str, backend: str, device: Device) -> Result:
-    return CHECKS[name](device, backend)
+def checks_for(device: str) -> dict[str, Callable[[Device], Result]]:
+    """First what we assume of a card, then eager scripts, then compiled ones."""
+    checks: dict[str, Callable[..., Result]] = {
+        check.__name__.replace("_", " "): check
+        for check in (*ASSUMPTIONS, a_sliced_loss)
+    }
+    for name, row in ROWS.items():
+        checks[f"hidden copies: {name}"] = functools.partial(streamed, *row)
+    for backend, names in ("aot_eager", COMPILED), ("inductor", UNDER_INDUCTOR):
+        for name in names if device == "cuda" or backend == "aot_eager" else ():
+            checks[f"{backend}: {name}"] = functools.partial(_compiled, name, backend)
+    return checks
 
 
-def main() -> int:
+def _compiled(name: str, backend: str, device: Device) -> Result:
+    return COMPILED[name](device, backend)
+
+
+def _quietly(name: str, device: Device) -> Result:
+    """The limit's own lines would break the table."""
+    log = logging.getLogger("torch._functorch._activation_checkpointing")
+    log.addHandler(logging.NullHandler())
+    log.propagate = False
+    return checks_for(device.name)[name](device)
+
+
+def _card(device: Device) -> str:
+    if device.name != "cuda":
+        return "a simulated accelerator"
+    size = torch.cuda.mem_get_info()[1] / 2**30
+    return f"{torch.cuda.get_device_name()}, {size:.0f} GiB, CUDA {torch.version.cuda}"
+
+
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "sim"], default="cuda")
-    device, start, rows = parser.parse_args().device, time.monotonic(), []
-    if device == "cuda" and not torch.cuda.is_available():
+    parser.add_argument(
+        "--only", default="", help="the checks with this in their names"
+    )
+    args, start, failures = parser.parse_args(arguments), time.monotonic(), []
+    if args.device == "cuda" and not torch.cuda.device_count():
         sys.exit(
             "check-cuda needs a GPU, and this torch sees none. Try ARGS='--device sim'."
         )
-    jobs = [(name, "aot_eager") for name in CHECKS]
-    jobs += [(name, "inductor") for name in UNDER_INDUCTOR if device == "cuda"]
-    for name, backend in jobs:
-        text, passed = "not run, for lack of time", False
+    if not (names := [name for name in checks_for(args.device) if args.only in name]):
+        sys.exit(f"no check has {args.only!r} in its name")
+    print(f"{machine()}; {run_isolated(_card, args.device)}\n")
+    print("| Check | Measured | Result |\n| --- | --- | --- |", flush=True)
+    for name in names:
+        text, result = "no time is left; run it with --only", "not run"
         try:
-            if time.monotonic() - start < DEADLINE:
-                text, passed = run_isolated(
-                    functools.partial(_run, name, backend), device
-                )
+            if (left := start + DEADLINE - time.monotonic()) > 0:
+                check, timeout = functools.partial(_quietly, name), min(left, LONGEST)
+                text, passed = run_isolated(check, args.device, timeout=timeout)
+                result = "ok" if passed else "FAILED"
         except RuntimeError as error:
-            print(error, file=sys.stderr)
-            text = "it raised; see above"
-        rows.append([name, backend, text, "ok" if passed else "FAILED"])
-    print(markdown_table(["Check", "Backend", "Measured", "Result"], rows))
-    return any(row[-1] != "ok" for row in rows)
+            failures.append(f"\n{name}:\n```\n{str(error).rstrip()}\n```")
+            text, result = "it did not finish; see below", "FAILED"
+        failures += [""] * (result != "ok")
+        print(f"| {name} | {text} | {result} |", flush=True)
+    print(*filter(None, failures), sep="\n")
+    return bool(failures)
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ def long_contexts(factors: list[int], steps: int) -> str:
 def _lowest_peak(name: str, way: str, device: Device) -> int:
     """Of a forward and a backward, over what the model and its input take."""
     torch.manual_seed(0)
-    net = run = MODELS[name]()
+    run: Any = (net := MODELS[name]())
     if way == "compiled":
         torch._dynamo.config.allow_rnn = True
         run = torch.compile(net, backend="aot_eager", fullgraph=True)

@@ -1,7 +1,7 @@
 """How much of the copying is hidden, on the simulated device: ``make bench-hiding``.
 
-Each figure is a settled step's simulated time, over that of per-block checkpointing on a
-device with room. ``sim.py`` names the variables that set the device's rates.
+Each figure is a settled step's simulated time, over that of per-block checkpointing on
+a device with room. ``sim.py`` names the variables that set the device's rates.
 """
 
 import argparse
@@ -24,20 +24,9 @@ from torch._functorch._activation_checkpointing.memory.pager import Pager  # noq
 from .common import markdown_table  # noqa: E402
 from .devices import sim  # noqa: E402
 from .devices.isolated import Device, run_isolated  # noqa: E402
-from .streamed import Job, RIVALS, Shape, Tuning  # noqa: E402
+from .streamed import Job, RIVALS, ROWS, Shape, Tuning  # noqa: E402
 
 
-# By name: the job, and its device's size over the parameters'. With None, that size is
-# checkpointing's peak.
-ROWS: dict[str, tuple[Job, float | None]] = {
-    "lora": (Job("lora"), None),
-    "lora-long": (Job("lora", Shape(rows=16)), None),
-    "mixture": (Job("mixture"), None),
-    "lora-0.4": (Job("lora"), 0.4),
-    "adamw-2.4": (Job("adamw"), 2.4),
-    "adamw-0.4": (Job("adamw"), 0.4),
-    "lion-0.4": (Job("lion"), 0.4),
-}
 # With SIM_SCALE=32, these are as large as Llamas of 8B, 32B and 70B parameters, with
 # 8,192 tokens. In float32, all sizes and times are twice those in 16 bits.
 LARGE = {
@@ -93,7 +82,7 @@ def _train(
             phases.append((phase, sim.take_counts()))
         peak = max(peak, *(counts.peak for _, counts in phases))
     weights = b"".join(p.detach().cpu().numpy().tobytes() for p in tuning.trained)
-    bits = [*(loss.item().hex() for loss in tuning.losses)]
+    bits = [*(float(loss).hex() for loss in tuning.losses)]
     figures = re.findall(r"([\d.]+) times as slow", " ".join(said))
     return Run(
         peak,
@@ -112,7 +101,8 @@ def train(job: Job, steps: int, size: int | None, rival: str | None) -> Run:
 
 
 def bound(job: Job, eager: Run, size: int) -> float:
-    """No phase beats its kernels, or the link's time for what it uses beyond the device.
+    """No phase beats its kernels, or the link's time for what it uses beyond the
+    device.
 
     That counts parameters, gradients and state, and takes activations to be free.
     """

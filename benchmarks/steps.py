@@ -33,6 +33,9 @@ TUTORIALS = {
     "diffusion": 0.8,
     "classifier": 0.9,
 }
+# TRL's loss has tiles of a fixed size, which dwarf so narrow a model. So these limits
+# are in MiB: 0.8 of checkpointing's peak, were it not for those tiles.
+FIXED_LIMITS = {"sft": 34.1, "dpo": 58.5}
 CPU_ONLY = (*DISTRIBUTED, "diffusion")
 
 
@@ -90,6 +93,8 @@ def measure(
     results = []
     for factor in factors:
         limit = int(factor * floor)
+        if script in FIXED_LIMITS and factor == TUTORIALS[script]:
+            factor = (limit := int(FIXED_LIMITS[script] * 2**20)) / floor
         result = train(script, "--device", device, "--backend", backend, limit=limit)
         if backend == "inductor" and "failure" not in result:
             again = train(script, "--device", device, "--backend", backend, limit=limit)
@@ -114,7 +119,7 @@ def measure(
 
 def row(result: dict[str, Any]) -> list[str]:
     limit, free = result["limit"], result["free"]
-    cells = [result["script"], result["backend"], f"{result['factor']:g}"]
+    cells = [result["script"], result["backend"], f"{result['factor']:.2g}"]
     cells += [f"{size / 2**20:.1f}" for size in (limit, max(free["peaks"]))]
     if "failure" in result:
         return [*cells, "failed", *[""] * 7]

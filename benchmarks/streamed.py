@@ -38,6 +38,19 @@ class Job(NamedTuple):
         return 2 if self.kind in ("adamw", "lion") else 1
 
 
+# By name: the job, and its device's size over the parameters'. With None, that size is
+# checkpointing's peak.
+ROWS: dict[str, tuple[Job, float | None]] = {
+    "lora": (Job("lora"), None),
+    "lora-long": (Job("lora", Shape(rows=16)), None),
+    "mixture": (Job("mixture"), None),
+    "lora-0.4": (Job("lora"), 0.4),
+    "adamw-2.4": (Job("adamw"), 2.4),
+    "adamw-0.4": (Job("adamw"), 0.4),
+    "lion-0.4": (Job("lion"), 0.4),
+}
+
+
 class Lion(torch.optim.Optimizer):
     """Stands for any optimizer from outside ``torch.optim``. It writes to ``.data``."""
 
@@ -67,7 +80,7 @@ class Adapted(nn.Module):
 
 
 class RoutedLayer(Layer):
-    """Each token goes to two of four experts, which together are as large as the MLP."""
+    """Each token goes to two of four experts, which together match the MLP in size."""
 
     def __init__(self, width: int, heads: int, kv_heads: int, hidden: int) -> None:
         super().__init__(width, heads, kv_heads, hidden)
@@ -96,7 +109,8 @@ def build(job: Job) -> LanguageModel:
     sizes = shape.layers, shape.width, shape.vocabulary, heads, heads, shape.hidden
     model = LanguageModel(*sizes, kind)
     if job.kind == "lora":
-        for layer in model.requires_grad_(False).layers:
+        layers: Any = model.requires_grad_(False).layers
+        for layer in layers:
             layer.qkv = nn.ModuleList(Adapted(base, shape.rank) for base in layer.qkv)
             layer.out = Adapted(layer.out, shape.rank)
     return model

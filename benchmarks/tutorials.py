@@ -198,12 +198,7 @@ def _with_trl(options: Options, kind: str, columns: dict[str, int]) -> list[floa
     import tokenizers
     import transformers
     import trl
-    import trl.kernels.chunked_logprob
 
-    # TRL's loss takes a fixed amount, which would be 60 times all else in a model this
-    # narrow. Small tiles leave it out of both peaks.
-    trl.kernels.chunked_logprob.TOKEN_CHUNK_SIZE = 64
-    trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = 512
     words = tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0")
     backend = tokenizers.Tokenizer(words)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

@@ -70,7 +70,7 @@ def why_unavailable(device: str) -> str | None:
 
 
 def _child(pipe: Connection, function: Callable[..., Any], device: Device) -> None:
-    del os.environ["LD_PRELOAD"]  # compilers need no meter
+    os.environ.pop("LD_PRELOAD", None)  # compilers need no meter
     faulthandler.enable()
     torch.set_num_threads(1)
     config.enable_autograd_cache = False  # each run makes its own plans
@@ -86,7 +86,10 @@ def _child(pipe: Connection, function: Callable[..., Any], device: Device) -> No
 
 
 def run_isolated(
-    function: Callable[[Device], T], device: str, preload: Sequence[str] = ()
+    function: Callable[[Device], T],
+    device: str,
+    preload: Sequence[str] = (),
+    timeout: float | None = None,
 ) -> T:
     """``function`` must be picklable. If it raises, this raises with its traceback.
 
@@ -95,13 +98,17 @@ def run_isolated(
     _CONTEXT.set_forkserver_preload([*preload, f"{__package__}.preload"])
     # The server does not get this process's import path before it preloads.
     path = os.pathsep.join(sys.path)
-    with mock.patch.dict(os.environ, meter.environment(), PYTHONPATH=path):
+    # A card counts its own memory, and its machine may have no C compiler.
+    variables = {} if device == "cuda" else meter.environment()
+    with mock.patch.dict(os.environ, variables, PYTHONPATH=path):
         multiprocessing.forkserver.ensure_running()
     ours, theirs = _CONTEXT.Pipe()
     child = _CONTEXT.Process(target=_child, args=(theirs, function, Device(device)))
     child.start()
     theirs.close()
     try:
+        if not ours.poll(timeout):
+            raise RuntimeError(f"it had not ended after {timeout:.0f} seconds")
         result, failure = ours.recv()
     except EOFError:
         child.join()

@@ -110,5 +110,6 @@ def test_a_tape_rebuilds_what_a_recipe_reads(device):
     auto.install()
     held, got = gradients()
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
-    # Each block keeps its input, but not the normed one that its hidden layer is made from.
+    # Each block keeps its input, but not the normed one that its hidden layer is made
+    # from.
     assert held < 14 * 2048 * 32 * 4

@@ -1,7 +1,4 @@
-"""Scripts that use other libraries. Each test skips unless those are installed.
-
-``make test-models`` installs them, and runs this file.
-"""
+"""Scripts that use other libraries. ``make test`` installs those."""
 
 import importlib.util
 

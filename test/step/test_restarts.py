@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import tempfile
 from typing import NamedTuple
 
 import pytest
@@ -21,6 +22,7 @@ from loops import (
 )
 from torch._dynamo.utils import counters
 from torch._functorch import config
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from benchmarks.devices.isolated import run_isolated, why_unavailable
 
@@ -245,3 +247,14 @@ def test_a_cached_backward_can_be_retained(job, backend):
     run = functools.partial(job, retaining, on="cpu", backend=backend)
     run(retains=False)
     torch.testing.assert_close(run(retains=True), run(retains=True))
+
+
+@pytest.mark.only_on("cpu")
+def test_nothing_is_loaded_from_a_default_folder_that_all_may_write_to(device):
+    with tempfile.TemporaryDirectory() as tempfile.tempdir:
+        os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        os.chmod(shared := cache_dir(), 0o777)
+        messages = set_limit(LIMIT, enable_autograd_cache=True)
+        Training(device).steps(4)
+        assert "Other users can write" in messages[0] and cache_dir() != shared
+        assert not os.stat(cache_dir()).st_mode & 0o077

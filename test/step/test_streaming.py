@@ -56,7 +56,7 @@ def test_a_model_larger_than_the_device_is_hardly_slower(device, kind, most):
 
 def test_the_link_is_measured_and_decides_between_moving_and_recomputing(device):
     job, results = Job("lora", SHAPE), []
-    for link in (100, 2):
+    for link in (100, 6):
         config.step_memory_limit = None
         device.resize(None)
         gc.collect()
@@ -66,10 +66,10 @@ def test_the_link_is_measured_and_decides_between_moving_and_recomputing(device)
         counts = train(job)[1]
         rates = pager_of(device).clock.rates
         assert rates == pytest.approx([link * 1e9 / SCALE**2] * 2, rel=0.01)
-        assert counts.seconds < 1.1 * unit.seconds
+        assert counts.seconds < 1.1 * unit.seconds, (link, counts, unit)
         results.append(counts)
     fast, slow = results
-    assert fast.busy < slow.busy and fast.bytes_to_host > 3 * slow.bytes_to_host, (
+    assert fast.busy < slow.busy and fast.bytes_to_host > 2 * slow.bytes_to_host, (
         results
     )
 

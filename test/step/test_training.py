@@ -211,12 +211,26 @@ def test_a_graph_that_is_retained_now_and_then(device):
     )
 
 
-def test_a_graph_that_is_first_retained_late(device):
-    messages, training = fill_the_device(device, 4 * MIB), Training(device).steps(4)
-    for _ in range(5):
-        training.loss(training.batch()).backward(retain_graph=True)
+def retain(training, pattern):
+    for is_retained in pattern:
+        training.loss(training.batch()).backward(retain_graph=is_retained == "y")
         training.update()
+
+
+def test_a_graph_that_is_first_retained_late(device):
+    assert config.donated_buffer
+    messages = fill_the_device(device, 4 * MIB)
+    retain(Training(device), "nnnnyyy")
     assert complaints(messages) == []
+
+
+@pytest.mark.only_on("cpu")
+def test_a_graph_that_is_retained_again_after_its_recompile(device):
+    """Under Inductor, stock allows a retained backward only if the first one was."""
+    assert config.donated_buffer
+    messages = fill_the_device(device, 4 * MIB)
+    retain(Training(device, backend="inductor"), "ynnnnyy")
+    assert complaints(messages) == [] and "planned a peak" in "".join(messages)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
             "--compile",
             metavar="BACKEND",
             help="also compile the blocks of a model that the script does not, with "
-            "this backend of torch.compile. With none, no logits are deferred either",
+            "this backend of torch.compile. With none, no tensor is deferred either",
         )
         action.add_argument(
             "--max-slowdown",

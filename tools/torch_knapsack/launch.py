@@ -109,7 +109,10 @@ def run(command: Sequence[str]) -> int:
 def run_and_wait(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Run ``command`` as a child. A negative status is the signal that ended it."""
     arguments = _prepare(command)
-    child = subprocess.Popen(arguments, env={**os.environ, **environment})
+    # A shell's `<(...)` is an inherited descriptor.
+    child = subprocess.Popen(
+        arguments, env={**os.environ, **environment}, close_fds=False
+    )
 
     def forward(number: int, _frame: object) -> None:
         # Ctrl-C in a terminal reaches the whole process group by itself.

@@ -1,8 +1,8 @@
 """What ``run`` does to a script from outside PyTorch: it defers tensors, and compiles.
 
 A *root* is the outermost module of a call. A *block* is one of its repeated parts, such
-as a transformer's layer. ``dispatch`` joins the rest to PyTorch, ``blocks`` compiles the
-blocks if the user has asked for that, and ``deferred`` slices very large tensors.
+as a transformer's layer. ``dispatch`` joins the rest to PyTorch, ``blocks`` compiles
+the blocks if the user has asked for that, and ``deferred`` slices very large tensors.
 """
 
 import os

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from typing import Any
 
@@ -10,14 +9,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._functorch._activation_checkpointing.units.tape.buffers import layout_of
 
+from .computing import computing, one_at_a_time
 from .planning import steps_behind
-from .running import as_a_sink, computing, narrowed, run
+from .running import as_a_sink, narrowed, run
 from .steps import Leaf, Step, Value
 from .ways import RESHAPES
 
 
 aten = torch.ops.aten
-_lock = threading.RLock()
 # The small results of a backward. They wait so that several can share one run.
 _pending: weakref.WeakKeyDictionary[Contents, None] = weakref.WeakKeyDictionary()
 
@@ -42,7 +41,7 @@ class Contents:
             return layout_of(self.meta).on(self.storage)
 
     def read(self) -> None:
-        with _lock, computing():
+        with one_at_a_time, computing():
             if self.value is None:
                 return
             behind = set(steps_behind([self.value.step]))

@@ -32,8 +32,9 @@ def counts_of(mask: Tensor) -> Counts:
 class Cut(NamedTuple):
     """Dimension ``dim`` is ``outer`` runs of places, with ``inner`` elements in each.
 
-    Place p of the axis is place ``p + shift`` here, if that is from ``low`` to ``high``.
-    With ``counts``, the tensor has only the rows that a mask picks from those places.
+    Place p of the axis is place ``p + shift`` here, if that is from ``low`` to
+    ``high``. With ``counts``, the tensor has only the rows that a mask picks from those
+    places.
     """
 
     dim: int

@@ -20,7 +20,7 @@ def _is_safe(node: Any) -> bool:
 
 
 def _gate(ordinary: Callable[[Any], Any], gradients: tuple[Any, ...]) -> Any:
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     node.metadata.pop(_MARK).remove()
     if not _is_safe(node):
         return tuple(map(ordinary, gradients))
@@ -34,7 +34,8 @@ def guard_the_next_nodes(ordinary: Callable[[Any], Any]) -> None:
 
     ``ordinary`` reads such a gradient, and returns any other as it is.
     """
-    if (running := torch._C._current_autograd_node()) is not None:
+    running: Any = torch._C._current_autograd_node()
+    if running is not None:
         for node, _ in running.next_functions:
             if node is not None and _MARK not in node.metadata:
                 gate = functools.partial(_gate, ordinary)

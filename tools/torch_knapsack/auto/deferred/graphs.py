@@ -118,7 +118,7 @@ class _Tail:
             if op.op == "call_method":
                 function = getattr(first, str(op.target))
             else:
-                function = functools.partial(op.target, first)  # type: ignore[arg-type]
+                function = functools.partial(op.target, first)  # type: ignore[arg-type, misc, operator]
             with torch.set_grad_enabled(has_gradient), autocast.restored():
                 known[op] = function(*rest, **kwargs)
         return [known[node] for node in self._outputs]
@@ -142,7 +142,8 @@ def _tail_of(module: GraphModule) -> _Tail | None:
         _value(n) for n in outputs if n not in ops and isinstance(_value(n), Tensor)
     ]
     operands = [_value(op.args[0]) for op in ops if op.target is functional.linear]
-    if not ops or any(torch._C._is_alias_of(_value(op), t) for op in ops for t in kept):
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+    if not ops or any(is_alias(_value(op), t) for op in ops for t in kept):
         return None
     pager = pager_of(_value(ops[0]).device)
     if pager is None or not has_no_room(pager, _most_bytes(module)):

@@ -1,4 +1,4 @@
-"""Read a deferred tensor before it reaches native code that takes its memory unasked."""
+"""Read a deferred tensor before it reaches native code, which takes its memory."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 from torch import nn, Tensor
+from torch._functorch._activation_checkpointing.memory.ledger import storage_of
 from torch._functorch._activation_checkpointing.memory.mode import hidden_from_dynamo
+from torch._functorch._activation_checkpointing.memory.ops import tensors_in
 from torch._functorch._activation_checkpointing.session.unseen import replaced, wrapped
 
 
@@ -20,7 +22,7 @@ _DATA = vars(torch._C.TensorBase)["data"]
 
 
 def with_values(value: Any) -> Any:
-    """With an ordinary tensor for each deferred one. If none is there, it is unchanged."""
+    """The same value, with an ordinary tensor in place of each deferred one."""
     if type(value) in (list, tuple):
         items = list(map(with_values, value))
         is_same = all(new is old for new, old in zip(items, value))
@@ -35,6 +37,16 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*with_values(args), **named)
 
 
+def _launch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Asking for the addresses tells the pager that a kernel will use them."""
+    given = with_values(tensors_in((*args, *kwargs.values())))
+    pins = [tensor.data_ptr() for tensor in given if storage_of(tensor) is not None]
+    try:
+        return _call(function, *args, **kwargs)
+    finally:
+        pins.clear()
+
+
 @hidden_from_dynamo
 def _set_data(tensor: Tensor, new: Tensor) -> None:
     if (
@@ -45,7 +57,7 @@ def _set_data(tensor: Tensor, new: Tensor) -> None:
 
 
 def _takes_tensors(module: types.ModuleType) -> bool:
-    """Whether it is a native module, but not PyTorch's, that is linked to its bindings."""
+    """Whether it is a native module of another package that is linked to PyTorch."""
     loader = vars(module).get("__loader__")
     if not isinstance(loader, ExtensionFileLoader) or loader.name.startswith("torch."):
         return False
@@ -64,14 +76,14 @@ def _adapt(owner: Any, module: str) -> None:
             isinstance(value, types.BuiltinFunctionType) and not isinstance(owner, type)
         ):
             with contextlib.suppress(TypeError):  # its class cannot be changed
-                setattr(owner, name, _reading(getattr(owner, name)))
+                setattr(owner, name, _reading(getattr(owner, name), _launch))
 
 
-def _reading(function: Callable[..., Any]) -> Callable[..., Any]:
+def _reading(function: Callable[..., Any], how: Any = _call) -> Callable[..., Any]:
     @functools.wraps(function)
     @hidden_from_dynamo
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _call(function, *args, **kwargs)
+        return how(function, *args, **kwargs)
 
     return call
 
@@ -93,6 +105,9 @@ def install(undo: contextlib.ExitStack) -> None:
         wrapped(torch.ScriptMethod, "__call__", _call),
         wrapped(torch, "to_dlpack", _call),
         wrapped(torch.utils.dlpack, "to_dlpack", _call),
+        replaced(
+            Tensor, "_make_subclass", staticmethod(_reading(Tensor._make_subclass))
+        ),
         wrapped(nn.Parameter, "__new__", _call),
         replaced(Tensor, "data", property(_DATA.__get__, _set_data)),
     ):

@@ -18,6 +18,7 @@ from torch._functorch._activation_checkpointing.memory.pager import Pager, this_
 from torch._functorch._activation_checkpointing.memory.pages import Kind, phase
 
 from ..process import is_transformed
+from .computing import running
 
 
 # A result is worth deferring if it has at least the first number times the elements of
@@ -58,15 +59,15 @@ def has_no_room(pager: Pager, size: int) -> bool:
 
 
 def _seed(call: Any) -> int:
-    """The elements of the op's largest operand that is no parameter."""
-    sizes = [0]
+    """The elements of its largest operand. Weights count only if all are weights."""
+    sizes, weights = list[int](), [0]
     for tensor in call.tensors:
         if (storage := storage_of(tensor)) is None:
             return sys.maxsize
         page = call.pager.ledger.find(storage)
-        if page is None or page.kind is not Kind.PARAMETERS:
-            sizes.append(min(tensor.numel(), storage.nbytes() // tensor.itemsize))
-    return max(sizes)
+        own = weights if page is not None and page.is_a_weight else sizes
+        own.append(min(tensor.numel(), storage.nbytes() // tensor.itemsize))
+    return max(sizes or weights)
 
 
 class Origins:
@@ -91,32 +92,38 @@ class Origins:
         is_large = any(growth >= n and size > share * target for n, share in _WORTH_IT)
         if not in_backward():
             return is_large and has_no_room(pager, _COPIES * size)
-        # What a backward holds depends on the measured rates, so it follows its forward.
+        # What a backward holds depends on the measured rates, so it follows its
+        # forward.
         is_alike = 2 * size > self._least_before and growth >= _WORTH_IT[0][0]
         if torch.is_grad_enabled():  # a checkpoint has to do what its forward did
             return is_large and is_alike
         return is_alike or (is_large and 32 * size > self._least_before)
 
+    def _is_wanted(self, call: Any) -> bool:
+        if "empty" in call.op.name():
+            # A library may allocate a model's size and drop it, to warm the allocator
+            # up.
+            is_flat = (
+                call.op is torch.ops.aten.empty.memory_format and len(call.args[0]) == 1
+            )
+            return is_flat and call.results > call.pager.limit.size
+        # A tensor that is made while a model is built or updated is there to stay.
+        is_passing = bool(leases.depth) or self.awaits_backward or in_backward()
+        is_passing &= phase.kind is not Kind.OPTIMIZER_STATE
+        return is_passing and self._is_worth_it(call)
+
     def __call__(self, call: Any) -> Any:
         """A deferred result for an ``OpCall``, or NotImplemented if it is to run."""
-        # A tensor that is made while a model is built or updated is there to stay.
-        is_passing = leases.depth or self.awaits_backward or in_backward()
-        if (
-            not is_passing
-            or phase.kind is Kind.OPTIMIZER_STATE
-            or this_thread.is_replaying
-        ):
+        is_own = this_thread.is_replaying or running.is_on
+        if is_own or not call.facts.is_aten or call.facts.written:
             return NotImplemented
-        if not call.facts.is_aten or call.facts.written or "empty" in call.op.name():
-            return NotImplemented
-        if not self._is_worth_it(call) or is_transformed() or _is_in_a_kernel():
+        if not self._is_wanted(call) or is_transformed() or _is_in_a_kernel():
             return NotImplemented
         from .recording import start
-        from .running import running
 
-        if running.is_on or call.pager.link.note_stream():
+        if call.pager.link.note_stream():
             return NotImplemented
         result = start(call.op, call.args, call.kwargs, call.pager.device)
-        if result is not NotImplemented and not in_backward():
+        if result is not NotImplemented and self.awaits_backward and not in_backward():
             self._least = min(self._least, call.results)
         return result

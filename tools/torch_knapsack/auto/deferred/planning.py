@@ -4,7 +4,7 @@ Both depend only on the shapes and the limit, so that two runs give the same bit
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .cuts import Cut, possible_cuts
 from .steps import Leaf, Operand, Step, Value
@@ -110,10 +110,11 @@ def _routes(sink: Step, behind: list[Step], budget: float) -> Iterator[Route]:
                     yield route
 
 
-def plan(sinks: list[Step], budget: int) -> tuple[list[Route], int]:
+def plan(sinks: list[Step], budget: int, grid: Any = None) -> tuple[list[Route], int]:
     """Routes along one axis, for the first sink and those that can share its slices.
 
     Also returns the number of slices. There are no routes if the first sink has none.
+    With a ``ties.Grid``, the slices are that one's.
     """
     behind, peak = steps_behind(sinks), peak_if_whole(sinks)
 
@@ -122,9 +123,9 @@ def plan(sinks: list[Step], budget: int) -> tuple[list[Route], int]:
         runs = sum(cut.outer > 1 for _, cut in route.ways)
         return max(peak // route.length, budget), route.whole_bytes, runs
 
-    if (
-        first := min(_routes(sinks[0], behind, budget), key=cost, default=None)
-    ) is None:
+    found = _routes(sinks[0], behind, budget)
+    found = filter(grid.allows, found) if grid else found
+    if (first := min(found, key=cost, default=None)) is None:
         return [], 1
     routes = [first]
     for sink in sinks[1:]:
@@ -132,4 +133,4 @@ def plan(sinks: list[Step], budget: int) -> tuple[list[Route], int]:
         shared = {len(route.ways.keys() & first.ways.keys()): route for route in alike}
         if max(shared, default=0):
             routes.append(shared[max(shared)])
-    return routes, min(-(-peak // budget), first.length)
+    return routes, grid.count if grid else min(-(-peak // budget), first.length)

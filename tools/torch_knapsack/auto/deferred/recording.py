@@ -20,12 +20,15 @@ from torch._functorch._activation_checkpointing.units.tape.buffers import (
 from torch.utils import _pytree as pytree
 
 from ..process import pager_of
+from .computing import computing
 from .contents import View
 from .cuts import counts_of
-from .running import computed, computing, empty_like, run
+from .planning import steps_behind
+from .running import computed, empty_like, run
 from .simpler import in_simpler_form, named
 from .steps import form_of, Leaf, mapped, Step, Value
-from .tensor import Deferred, deferred_results
+from .tensor import Deferred, deferred_results, expanded
+from .ties import Grid, grid_to_repeat
 from .ways import has_a_way, RESHAPES
 
 
@@ -38,6 +41,8 @@ LARGE = 1 / 4
 # row behind it, and the most that its leaves may take, as a share of its own size.
 _MOST_PRODUCTS, _MOST_HELD = (2, 4), (0.9, 2.5)
 _FACTORY = re.compile(r"(?:new_)?(zeros|ones|full|empty)(?:_like)?")
+# For operands that are not contiguous, their meta kernels give other strides.
+_OTHER_STRIDES = aten.copysign, aten.xlogy
 _IDENTITIES = aten.detach.default, aten.alias.default
 
 
@@ -54,7 +59,7 @@ def _operand(tensor: Tensor) -> Leaf | Value:
 def _as_indices(args: Any) -> tuple[Any, Any]:
     """Replace a mask of the first dimensions by the places that it picks."""
     source, indices, *rest = args
-    mask = indices[0] if len(indices) == 1 else None
+    mask: Any = indices[0] if len(indices) == 1 else None
     is_mask = mask is not None and mask.dtype == torch.bool and mask.dim()
     if not is_mask or mask.shape != source.shape[: mask.dim()] or _is_unread(mask):
         return args, None
@@ -92,11 +97,17 @@ def step_of(
             return None
     if is_indexing:
         args, counts = _as_indices(args)
+    if (op.overloadpacket in _OTHER_STRIDES or op is aten.pow.Scalar) and not all(
+        tensor.is_contiguous() for tensor in tensors_in(args)
+    ):
+        return None
     if kwargs.get("pin_memory") or kwargs.get("layout") not in (None, torch.strided):
         return None
     if (form := form_of(op, args, kwargs)) is None or not form.results[0].numel():
         return None
     if (own := kwargs.get("device")) is not None and own.type != device.type:
+        if kwargs.get("non_blocking"):  # the host would read each slice too early
+            return None
         device = own
     elif own is not None and own.index not in (None, device.index):
         return None
@@ -115,9 +126,19 @@ def step_of(
     if op.overloadpacket in RESHAPES and form.results[0].dtype == args[0].dtype:
         op, args = aten.reshape.default, (args[0], form.results[0].shape)
     with computing():
-        step = Step(op, *mapped(_operand, (args, kwargs)), form, device)
+        args, kwargs = mapped(_operand, (args, kwargs))
+        step = Step(op, args, kwargs, form, device)
     step.counts = counts
     return step if step.depth <= _MOST_DEPTH and has_a_way(step) else None
+
+
+def _holds_too_much(step: Step, most: float) -> bool:
+    """A running average, say, would otherwise keep all that it has been given."""
+    leaves = {
+        o for s in steps_behind([step]) for o in s.operands if isinstance(o, Leaf)
+    }
+    copies = sum(leaf.size for leaf in leaves if leaf.is_parameter and leaf.is_a_copy)
+    return sum(step.held.values()) + copies > most
 
 
 def _stays_large(step: Step) -> bool:
@@ -132,15 +153,16 @@ def _stays_large(step: Step) -> bool:
     )
     if 2 * meta.numel() <= 3 * step.seed or not (is_huge or 4 * meta.numel() >= most):
         return False
-    # Or else a model's residual stream would become one recipe, from its first layer on.
+    # Or else a model's residual stream would become one recipe, from its first layer
+    # on.
     size = meta.numel() * max(meta.itemsize, 4 * (not meta.is_floating_point()))
     is_short = in_backward() or step.products <= _MOST_PRODUCTS[is_huge]
-    return is_short and sum(step.held.values()) <= _MOST_HELD[is_huge] * size
+    return is_short and not _holds_too_much(step, _MOST_HELD[is_huge] * size)
 
 
-def _run_now(step: Step) -> Any:
+def _run_now(step: Step, like: Grid | None = None) -> Any:
     outs = [empty_like(meta, step.device) for meta in step.form.results]
-    run({step: outs})
+    run({step: outs}, like)
     return pytree.tree_unflatten(outs, step.form.structure)
 
 
@@ -174,6 +196,8 @@ def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op in _IDENTITIES:
         meta = source
     else:
+        if len(tensors_in(args)) > 1:  # it makes a nested tensor
+            return NotImplemented
         with torch._C._DisableTorchDispatch():
             whole = source.contents.meta
             meta = op(
@@ -229,6 +253,8 @@ def _in_place(op: Any, args: Any, kwargs: dict[str, Any], device: torch.device) 
     if not _is_unread(target):
         target.copy_(computed(value))
         return target
+    if _holds_too_much(step, _MOST_HELD[True] * target.contents.meta.nbytes):
+        return NotImplemented
     if meta.dtype != target.dtype:
         value = Step.of(aten._to_copy.default, device, value, dtype=target.dtype)
     if (new := target.view_ops.written(target.contents.value, value)) is None:
@@ -271,6 +297,10 @@ def _put_off(op: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -
         return _in_place(op, args, kwargs, device) if is_first else NotImplemented
     if (step := step_of(op, args, kwargs, device)) is None:
         return NotImplemented
+    if (grid := grid_to_repeat(step)) is not None:
+        mask = expanded(_run_now(step, grid), step.form.results[0].shape)
+        mask.recipe.step.seed = step.seed  # type: ignore[attr-defined]
+        return mask
     if _stays_large(step):
         return deferred_results(step)
     is_pending = in_backward() and step.device == device and len(step.form.results) == 1
@@ -287,7 +317,7 @@ def start(op: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> A
 
 def record(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     facts = facts_of(op)
-    unread = list(filter(_is_unread, tensors_in((*args, *kwargs.values()))))
+    unread: list[Any] = list(filter(_is_unread, tensors_in((*args, *kwargs.values()))))
     if facts.is_composite:  # autograd has not taken it apart
         result = op.decompose(*args, **kwargs)
         if result is not NotImplemented:

@@ -1,6 +1,7 @@
 """Ops that have no rule, written with ops that have.
 
-Each function takes its op and arguments, and returns NotImplemented if it does not apply.
+Each function takes its op and arguments, and returns NotImplemented if it does not
+apply.
 """
 
 import functools
@@ -19,6 +20,7 @@ from torch._functorch._activation_checkpointing.rewrites.slicing.axes import (
 )
 
 from .tensor import Deferred, expanded
+from .ties import picked_from
 
 
 aten = torch.ops.aten
@@ -70,7 +72,7 @@ def _class_loss(op: Any, given: dict[str, Any]) -> Any:
     rows, labels = _call(op, given, reduction=_NONE)[0], given["target"]
     counted = labels != given["ignore_index"]
     if (weight := given["weight"]) is not None:
-        counted = weight[labels * counted] * counted
+        counted = weight[labels.long() * counted] * counted
     loss, total = (part.sum(dtype=_wide(rows.dtype)) for part in (rows, counted))
     loss = loss / total if reduction == _MEAN else loss
     return loss.to(rows.dtype), total.to(rows.dtype)
@@ -112,8 +114,8 @@ def _reduced_in_turn(op: Any, given: dict[str, Any]) -> Any:
     )
     result = x.to(_wide(x.dtype)) if is_rounded else x
     for _ in range(x.dim()):
-        result = reduce(result, dim=-1)
-    result = result.to(x.dtype) if is_rounded else result
+        result = picked_from(result, reduce(result, dim=-1))
+    result = picked_from(result, result.to(x.dtype)) if is_rounded else result
     return result.reshape([1] * x.dim()) if given.get("keepdim") else result
 
 
@@ -165,6 +167,8 @@ def _repeat(op: Any, given: dict[str, Any]) -> Any:
 
 
 def _decomposed(op: Any, given: dict[str, Any]) -> Any:
+    if not given["self"].is_contiguous():  # the kernel's result may have other strides
+        return NotImplemented
     return decomposition_table[op](*(given[f.name] for f in op._schema.arguments))
 
 

@@ -1,7 +1,8 @@
 """Take the softmaxes of a recipe apart, so that it can be sliced across them.
 
-A softmax needs its whole row, so a recipe with one over the rows and one over the columns
-has no axis. But all that it needs of the row is a maximum and a sum, which are small.
+A softmax needs its whole row, so a recipe with one over the rows and one over the
+columns has no axis. But all that it needs of the row is a maximum and a sum, which are
+small.
 """
 
 from typing import Any
@@ -45,18 +46,18 @@ def _in_parts(step: Step, operands: list[Any]) -> Value:
 
 
 def taken_apart(sinks: list[Step]) -> list[Step]:
-    """Sinks with the same results. One with no softmax behind it is returned as it is."""
-    new: dict[Step, Step] = {}
+    """Sinks with the same results. One with no softmax behind it is unchanged."""
     for step in steps_behind(sinks):
         operands = [
-            o if isinstance(o, Leaf) else Value(new[o.step], o.index)
+            o if isinstance(o, Leaf) else Value(o.step.apart or o.step, o.index)
             for o in step.operands
         ]
-        new[step] = step
+        if step.apart is not None:
+            continue
         if step.op in _FORWARD + _BACKWARD:
-            new[step] = _in_parts(step, operands).step
+            step.apart = _in_parts(step, operands).step
         elif operands != step.operands:
             args, kwargs = step.arguments(operands)
-            new[step] = Step(step.op, args, kwargs, step.form, step.device)
-            new[step].counts = step.counts
-    return [new[sink] for sink in sinks]
+            step.apart = Step(step.op, args, kwargs, step.form, step.device)
+            step.apart.counts = step.counts
+    return [sink.apart or sink for sink in sinks]

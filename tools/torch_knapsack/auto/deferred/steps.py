@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, Tensor, UntypedStorage
 from torch._functorch._activation_checkpointing.memory.ops import facts_of
-from torch._functorch._activation_checkpointing.memory.pages import Kind, Place
+from torch._functorch._activation_checkpointing.memory.pages import Place
 from torch._functorch._activation_checkpointing.units.tape.buffers import (
     copy_of,
     layout_of,
@@ -18,6 +18,7 @@ from torch._functorch._activation_checkpointing.units.tape.buffers import (
 from torch.utils import _pytree as pytree
 
 from ..process import pager_of
+from .computing import one_at_a_time
 
 
 _MOST_FORMS = 2**12
@@ -37,6 +38,8 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 class Leaf:
     """Its values never change. A tape may drop them, and rebuild them when asked."""
 
+    is_a_copy = False
+
     def __init__(self, tensor: Tensor) -> None:
         storage, layout = tensor.untyped_storage(), layout_of(tensor)
         self._hold(layout.on(storage))
@@ -45,7 +48,7 @@ class Leaf:
         self.key, self.size = id(storage), min(tensor.nbytes, storage.nbytes())
         self.is_parameter, pager = False, pager_of(tensor.device)
         for page in pager.pages_of([tensor]) if pager else ():
-            self.is_parameter = page.kind is Kind.PARAMETERS
+            self.is_parameter = page.is_a_weight
             # A parameter in foreign memory is in a checkpoint's mapped file.
             is_own = page.place is not Place.FOREIGN or self.is_parameter
             if is_own and not (page.is_fixed or page.pins):
@@ -65,11 +68,15 @@ class Leaf:
 
     def __call__(self) -> None:
         """Something is about to write to its storage."""
-        tensor = self.tensor
-        if tensor.nbytes < tensor.untyped_storage().nbytes():
-            self._hold(tensor.clone())
-        else:
-            self._hold(layout_of(tensor).on(copy_of(tensor.untyped_storage())))
+        with one_at_a_time:
+            tensor, self.is_a_copy = self.tensor, True
+            if tensor.nbytes < tensor.untyped_storage().nbytes():
+                self._hold(tensor.clone())
+            else:
+                self._hold(layout_of(tensor).on(copy_of(tensor.untyped_storage())))
+        if (pager := pager_of(tensor.device)) is not None:
+            with pager.lock:
+                pager.link.join()  # any stream may read the copy
 
 
 class Value(NamedTuple):
@@ -152,6 +159,8 @@ class Step:
 
     # If its indices come from a mask: a ``cuts.Counts``.
     counts: Any = None
+    # The same step with the softmaxes behind it taken apart, once that has been needed.
+    apart: Step | None = None
 
     def __init__(
         self,
@@ -163,10 +172,13 @@ class Step:
     ) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.form, self.device = form, device
+        # Its results that ``running`` keeps, and its cuts in each ``ties.Grid``.
+        self.kept: dict[int, Tensor] = {}
+        self.grids: dict[Any, set[Any]] = {}
         self.operands: list[Operand] = []
         mapped(self.operands.append, (args, kwargs))
         earlier = [each.step for each in self.operands if isinstance(each, Value)]
-        self.depth = 1 + max((step.depth for step in earlier), default=0)
+        self.depth: int = 1 + max((step.depth for step in earlier), default=0)
         # The elements of the largest result so far.
         self.largest: int = max(
             [form.results[0].numel(), *(s.largest for s in earlier)]

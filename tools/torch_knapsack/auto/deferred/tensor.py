@@ -17,7 +17,14 @@ from torch.utils import _pytree as pytree
 from .contents import Contents, View
 from .gates import guard_the_next_nodes
 from .running import computed
-from .steps import Leaf, mapped, Step, Value
+from .steps import Leaf, Step, Value
+
+
+_ON_ITS_MEMORY = (
+    *("__array__", "__dlpack__", "apply_", "as_subclass", "const_data_ptr", "data_ptr"),
+    *("is_shared", "map_", "numpy", "share_memory_", "storage", "untyped_storage"),
+    "_typed_storage",
+)
 
 
 class _Ordinary(torch.autograd.Function):
@@ -45,8 +52,9 @@ class Deferred(Tensor):
 
     contents: Contents
     view_ops: View
-    # The ordinary tensor that has stood in for it, with that one's first history.
-    _stand_in: tuple[Tensor, object] | None = None
+    # The ordinary tensor that has stood in for it, with the history of each at the
+    # time.
+    _stand_in: tuple[Tensor, object, object] | None = None
 
     @staticmethod
     def of(contents: Contents, view_ops: View, meta: Tensor) -> Deferred:
@@ -87,10 +95,15 @@ class Deferred(Tensor):
         """Read it. Returns an ordinary tensor on its memory, with its history."""
         if not self.requires_grad:
             return self.alias()
-        if self._stand_in is None:
-            with torch.inference_mode(False), torch.enable_grad():
-                self._stand_in = (tensor := _Ordinary.apply(self)), tensor.grad_fn
-        return self._stand_in[0]
+        if (current := self._current()) is not self:
+            return current
+        if self._stand_in is not None and self._stand_in[2] is self.grad_fn:
+            return self._stand_in[0]
+        with torch.inference_mode(False), torch.enable_grad():
+            tensor = _Ordinary.apply(self)
+        if not self.is_leaf:  # or its history would keep both alive for good
+            self._stand_in = tensor, tensor.grad_fn, self.grad_fn
+        return tensor
 
     def _current(self) -> Tensor:
         """A compiled graph may have changed its stand-in in place."""
@@ -99,7 +112,10 @@ class Deferred(Tensor):
         return self
 
     def _detached(self) -> Tensor:
-        return self.alias().requires_grad_(self.requires_grad)
+        tensor = self.alias().requires_grad_(self.requires_grad)
+        own = "contents", "view_ops", "_stand_in"
+        vars(tensor).update((k, v) for k, v in vars(self).items() if k not in own)
+        return tensor
 
     def __repr__(self, **kwargs: Any) -> str:  # type: ignore[override]
         return repr(self.snapshot().detach().requires_grad_(self.requires_grad))
@@ -157,16 +173,17 @@ class Deferred(Tensor):
         if is_custom(function):  # its kernel may run above autograd, and pass no mode
             for tensor in deferred:
                 tensor.contents.read()
+        has_a_say = any(kind not in (Deferred, Tensor) for kind in types)
+        if has_a_say or getattr(function, "__name__", "") in _ON_ITS_MEMORY:
+            args, kwargs = pytree.tree_map(ordinary, (args, kwargs))
+            return function(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             if any(tensor._current() is not tensor for tensor in deferred):
-                args, kwargs = mapped(current, (args, kwargs))
+                args, kwargs = pytree.tree_map(current, (args, kwargs))
             return function(*args, **kwargs)
 
 
-for _name in """
-    __array__ __dlpack__ apply_ as_subclass const_data_ptr data_ptr is_shared map_ numpy
-    share_memory_ storage untyped_storage _typed_storage
-""".split():
+for _name in _ON_ITS_MEMORY:
     if hasattr(Tensor, _name):
         setattr(Deferred, _name, _on_its_memory(_name))
 

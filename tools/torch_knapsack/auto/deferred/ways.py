@@ -59,7 +59,7 @@ def _stretch(step: Step, size: int) -> range:
 
 
 def _along_its_dim(step: Step, cut: Cut) -> Way | None:
-    """A slice of the result is made from stretches of the operands, which may be empty."""
+    """A slice is made from stretches of the operands, which may be empty."""
     op, dim, size = step.op.overloadpacket, cut.dim, step.form.results[0].size(cut.dim)
     sizes = [operand.meta.shape for operand in step.operands]
     if op is aten.cat:
@@ -88,7 +88,7 @@ def _along_its_dim(step: Step, cut: Cut) -> Way | None:
 
 
 def _indices(step: Step) -> int:
-    """How many dimensions it indexes, if those come first and their indices are alike."""
+    """How many dimensions it indexes, if they come first and have like indices."""
     indices = step.args[1]
     if not indices or any(index is None for index in indices):
         return 0

@@ -18,7 +18,7 @@ from . import autograd_cache, step
 from .calls import BoxedFunction, is_being_traced, SavingMode
 from .dynamo import guard_on
 from .eager_code import EagerCompiler
-from .peak import checking_calls, warn_of_cuda_graphs
+from .peak import checking_calls
 from .step_calls import collecting_garbage, size_reader, watching_training
 from .traces import Trace
 
@@ -47,7 +47,6 @@ def _requesting(
     settings.update(enable_autograd_cache=is_cached, enable_remote_autograd_cache=False)
     if has_limit:  # ranks recompile at different times
         settings.update(_sync_decision_cross_ranks=False)
-        warn_of_cuda_graphs()
         if CompileContext.current_compile_id():
             step.clock.start()
     # PyTorch stops donating buffers only if a graph's first backward retains it, and

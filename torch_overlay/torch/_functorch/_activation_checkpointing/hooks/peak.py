@@ -30,7 +30,7 @@ def _allow_another_recompile() -> None:
         torch._dynamo.config.recompile_limit = needed
 
 
-def warn_of_cuda_graphs() -> None:
+def _warn_of_cuda_graphs() -> None:
     if torch._inductor.config.triton.cudagraphs:
         warn_once(
             "CUDA graphs keep a pool of their own, which the memory limit does not "
@@ -43,7 +43,7 @@ def checking_calls(compiled: BoxedFunction) -> BoxedFunction:
     settings = Settings.read()
     if settings.peak_limit is not None:
         _allow_another_recompile()
-        warn_of_cuda_graphs()
+        _warn_of_cuda_graphs()
     if not settings.plans_for_peak:
         return compiled
 

@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import os
+import stat
+import tempfile
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +13,7 @@ from torch._functorch import config
 from ..units.compiled.controller import Controller
 from ..units.compiled.job import JobFile
 from ..units.compiled.plans import SettledPlan
+from ..warn import warn_once
 
 
 # A frame's file, line and name, with the name of one of its inputs.
@@ -33,8 +37,32 @@ def read_step_settings() -> dict[str, object]:
     return {name: getattr(config, name) for name in _SETTINGS}
 
 
+@functools.cache
+def _leave_an_unsafe_cache() -> object:
+    """Its files are pickles and code, and its default place is one that anyone can
+    make.
+
+    Returns what has to stay alive.
+    """
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    if os.name != "posix" or (folder := cache_dir()) != default_cache_dir():
+        return None
+    found = os.stat(folder)
+    if found.st_uid == os.getuid() and not found.st_mode & stat.S_IWOTH:
+        return None
+    warn_once(
+        f"Other users can write to {folder}, so this run caches its compiles in a "
+        "temporary folder. Set TORCHINDUCTOR_CACHE_DIR to one of your own."
+    )
+    own = tempfile.TemporaryDirectory(prefix="torchinductor-")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = own.name
+    return own
+
+
 def caches_are_on() -> bool:
     """A report describes what the planner did, so it has to run."""
+    _leave_an_unsafe_cache()
     return (
         config.enable_autograd_cache
         and not torch.compiler.config.force_disable_caches

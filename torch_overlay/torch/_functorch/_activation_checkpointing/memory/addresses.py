@@ -91,6 +91,8 @@ class Leases(threading.local):
     def __init__(self) -> None:
         self.held = _by_thread[threading.get_ident()] = _Held()
         self.depth = 0
+        # The operands of the kernels that were launched since this thread's last op.
+        self.launching: list[Address] = []
         self._node: int | None = None
 
     def take(self, page: Page, caller: FrameType) -> None:
@@ -163,7 +165,8 @@ _backends: set[bytes] = set()
 
 
 def trust_the_backend_of(device: torch.device) -> None:
-    """A device from another package has kernels, such as autocast's, in its own library.
+    """A device from another package has kernels, such as autocast's, in its own
+    library.
 
     That library is found by the function that frees the device's memory.
     """

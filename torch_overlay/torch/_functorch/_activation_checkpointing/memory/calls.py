@@ -220,6 +220,14 @@ class OpCall:
             needs.is_measured = not this_thread.is_in_a_kernel
             needs.workspace *= self.facts.is_aten
             return self._on_device()
+        # At its first call, cuDNN then tries plans with all the memory that is free.
+        if (
+            self.facts.is_hungry
+            and torch.backends.cudnn.benchmark
+            and not needs.has_run
+        ):
+            needs.has_run = True
+            return self._on_device()
         evicted = pager.traffic
         result, workspace = with_workspace(self._on_device, pager.device)
         if workspace is not None:
@@ -284,6 +292,9 @@ class OpCall:
             if tensor.device == pager.device and (s := storage_of(tensor)) is not None:
                 if (page := ledger.find(s)) is None:
                     new.append(page := pager.add(s, tensor))
+                    if self.pages and not page.is_small:
+                        weights = (own.is_a_weight for own in self.pages.values())
+                        page.is_from_weights = all(weights)
                 size += page.size * (page.key not in self.pages)
                 if self.facts.keeps_addresses or self.is_captured:
                     pager.fix(page)
@@ -311,6 +322,9 @@ class OpCall:
                     copies.discard(page)
             if not facts.is_hungry:
                 self._sealed = list(filter(copies.is_valid, pages))
+                # PyTorch takes other kernels for some ops if an operand is sealed.
+                for page in self._sealed:
+                    copies.unseal(page)
 
     def is_plain_run(self) -> bool:
         """Whether its kernel will have all of its tensors on the device."""

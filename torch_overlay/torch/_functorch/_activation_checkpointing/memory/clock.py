@@ -27,8 +27,8 @@ class Clock:
 
     def restart(self, is_traced: bool) -> None:
         self.start = self.now
-        # By the phase of the step: the seconds of its kernels, those for which they had to
-        # wait, and the bytes each way.
+        # By the phase of the step: the seconds of its kernels, those for which they had
+        # to wait, and the bytes each way.
         self.computed: Counter[Kind] = Counter()
         self.waited: Counter[Kind] = Counter()
         self.copied: tuple[Counter[Kind], ...] = Counter(), Counter()

@@ -26,8 +26,8 @@ from .pages import Page, Place, plainly
 from .swap import address_of
 
 
-# The newest copies are kept up to this share of the pinned memory. Their pages have just
-# been fetched, and may well leave right after their use.
+# The newest copies are kept up to this share of the pinned memory. Their pages have
+# just been fetched, and may well leave right after their use.
 _SPARED = 1 / 32
 
 
@@ -145,8 +145,7 @@ class Copies:
             return  # nothing can wait inside the capture of a CUDA graph
         if (copy := self._remove(page)).state is CopyState.ON_HOST:
             self._link.host.free(copy.memory)
-        if (storage := page()) is not None:
-            address_of(storage)  # which breaks the seal
+        self.unseal(page)
 
     def is_valid(self, page: Page) -> bool:
         """Whether it has a copy with its values. One without them is discarded."""
@@ -154,13 +153,17 @@ class Copies:
             return False
         if not page.copy.is_spoiled and (storage := page()) is not None:
             with plainly():
-                if torch._C._is_cow_tensor(bytes_in(storage)):
+                if torch._C._is_cow_tensor(bytes_in(storage)):  # type: ignore[attr-defined]
                     return True
         self.discard(page)
         return False
 
+    def unseal(self, page: Page) -> None:
+        if (storage := page()) is not None:
+            address_of(storage)
+
     def seal_again(self, page: Page) -> None:
-        """After an op that only reads it. Some kernels ask for more than they need."""
+        """After an op that has only read it."""
         if page.copy is not None and (storage := page()) is not None:
             with plainly():
                 _seal(storage)

@@ -94,6 +94,8 @@ class HostMemory:
         self._starts: dict[tuple[int, int], Block] = {}
         self._ends: dict[tuple[int, int], Block] = {}
         self.reserved = 0
+        # The slabs from which blocks have been freed since ``take_idle_slabs``.
+        self._busy: set[int] = set()
 
     def _new_slab(self, size: int) -> Tensor:
         raise NotImplementedError
@@ -149,6 +151,7 @@ class HostMemory:
 
     def free(self, block: Block) -> None:
         size, slab, start = block
+        self._busy.add(slab)
         if after := self._starts.get((slab, start + size)):
             self._remove(after)
             size += after.size
@@ -156,6 +159,19 @@ class HostMemory:
             self._remove(before)
             size, start = size + before.size, before.start
         self._add(Block(size, slab, start))
+
+    def take_idle_slabs(self) -> list[int]:
+        """Those that have been empty since the last call."""
+        busy, self._busy = self._busy, set()
+        empty = (b.slab for b in self._free if b.size == len(self._slabs[b.slab]))
+        return [slab for slab in empty if slab not in busy]
+
+    def give_back(self, slabs: list[int]) -> None:
+        """They are empty, and no kernel uses them."""
+        for slab in slabs:
+            self._remove(block := self._starts[slab, 0])
+            self._slabs[slab] = torch.empty(0, device="cpu")
+            self.reserved -= block.size
 
     def bytes_of(self, block: Block, size: int) -> Tensor:
         """The block's first ``size`` bytes. The tensor keeps the slab alive."""

@@ -152,6 +152,7 @@ class Ledger:
         page.kind, page.was_resizable = kind, is_resizable(storage)
         page.place = Place.RESIDENT if page.was_resizable or is_owned else Place.FOREIGN
         page.block, page.origin, page.pins, page.is_fixed = None, None, 0, False
+        page.is_from_weights = False
         page.watchers = page.copy = page.label = None
         page.chain = page.used_at = page.number = 0
         page.is_small = page.size < _SMALL or (

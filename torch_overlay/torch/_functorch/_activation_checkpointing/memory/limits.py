@@ -1,22 +1,19 @@
-"""The limit that a setting comes to on a device, and how the allocator is set up."""
+"""The limit that a setting comes to on a device."""
 
-import functools
 import logging
 import math
-import os
-import sys
 from fractions import Fraction
 from typing import NamedTuple
 
 import torch
 
 from ..peak_limit import format_peak_limit
+from .allocator import expand_segments
 from .host import free_host_memory
 
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 # What an allocator with expandable segments commonly loses to rounding. A CPU loses
 # nothing, but blocks that a kernel's worker threads allocate are not seen there.
 _ACCELERATOR_RESERVE, _CPU_RESERVE = 0.05, 0.01
@@ -45,30 +42,6 @@ def memory_of(device: torch.device, level: int) -> DeviceMemory | None:
     if fraction := getattr(backend, "get_per_process_memory_fraction", None):
         capacity = min(capacity, int(total * fraction(device.index)))
     return DeviceMemory(capacity, total)
-
-
-@functools.cache
-def expand_segments(kind: str) -> bool:
-    """Turn expandable segments on, unless the user has set the allocator up.
-
-    Without them, a device that is nearly full fails on the gaps between its tensors.
-    Returns whether they are on.
-    """
-    backend = torch.get_device_module(kind)
-    chosen = "".join(os.environ.get(name, "") for name in _SETTINGS)
-    chosen += getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
-    if chosen or sys.platform == "win32" or not backend.is_available():
-        return "expandable_segments:True" in chosen.replace(" ", "")
-    setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
-    if setter is None and kind != "cuda":
-        return False
-    (setter or torch.cuda.memory._set_allocator_settings)("expandable_segments:True")
-    backend.empty_cache()
-    log.warning(
-        "step_memory_limit turned on the allocator's expandable_segments, against "
-        "fragmentation. Set PYTORCH_ALLOC_CONF to choose for yourself."
-    )
-    return True
 
 
 class Policy(NamedTuple):
@@ -109,7 +82,7 @@ def read_limit(
             "accelerator, but this step runs on the CPU. Give a size, such as '6GiB', "
             "or 'auto'."
         )
-    fragments = not is_cpu and not expand_segments(device.type)
+    fragments = not is_cpu and not expand_segments(device)
     # A CPU can swap, and its page cache comes and goes, so a size is not lowered.
     memory = None if is_cpu and isinstance(asked, int) else memory_of(device, level)
     if memory is None:

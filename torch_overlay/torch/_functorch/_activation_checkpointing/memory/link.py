@@ -95,6 +95,9 @@ class Link:
     def await_side_streams(self) -> None:
         """Order all later work after all that ``copy_beside`` has started."""
 
+    def before_reuse(self, page: Any) -> None:
+        """The page has been freed, and its block on the host is about to be."""
+
     def release(self, size: int, target: int) -> None:
         """That many bytes have been evicted, and their memory freed.
 
@@ -227,9 +230,9 @@ class _AcceleratorLink(Link):
         self.join()
         stream.wait_stream(self._current())
         # Leaving a stream sets the device back, which would make a context on GPU 0.
-        with torch.accelerator.device_index(self.device.index), stream:
-            with _labelled(target):
-                target.copy_(source, non_blocking=True)
+        on_its_device = torch.accelerator.device_index(self.device.index)
+        with on_its_device, stream, _labelled(target):
+            target.copy_(source, non_blocking=True)
         event.record(stream)
         return event
 
@@ -249,6 +252,14 @@ class _AcceleratorLink(Link):
     def share(self, storage: UntypedStorage) -> None:
         for stream in list(self._streams.values()) if len(self._streams) > 1 else ():
             bytes_in(storage).record_stream(stream)
+
+    def before_reuse(self, page: Any) -> None:
+        # A collective may still use it, on a stream that no join covers.
+        if page.is_fixed and page.block is not None:
+            if self.note_stream():
+                page.block = None  # nothing can wait inside a capture
+            else:
+                torch.accelerator.synchronize(self.device.index)
 
     def release(self, size: int, target: int) -> None:
         """An accelerator's allocator uses freed memory again by itself."""

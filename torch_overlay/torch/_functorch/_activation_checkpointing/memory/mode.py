@@ -30,8 +30,8 @@ _FOREACH_SHARE = 1 / 16
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 _RECORD_STREAM = torch.ops.aten.record_stream.default
 _UNLOCKED = contextlib.nullcontext()
-# Each may return a stand-in for the result of an ``OpCall``, or else NotImplemented. It is
-# asked only if the result takes this share of the target.
+# Each may return a stand-in for the result of an ``OpCall``, or else NotImplemented. It
+# is asked only if the result takes this share of the target.
 deferrers: list[Callable[[OpCall], Any]] = []
 _WORTH_DEFERRING = 1 / 16
 # Not None inside a function that the script has compiled.
@@ -64,6 +64,8 @@ class Pagers:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.by_device = policy, dict[torch.device, Pager]()
         self._lock, self._trains_on_cpu = threading.RLock(), False
+        # They are kept, since freeing their memory would call the accelerator too.
+        self._of_the_parent: list[Pager] = []
 
     def __iter__(self) -> Iterator[Pager]:
         return iter(list(self.by_device.values()))
@@ -72,6 +74,13 @@ class Pagers:
         self.policy = policy
         for pager in self:
             pager.follow(policy)
+
+    def leave_to_the_parent(self) -> bool:
+        """A forked child may not call an accelerator. False if there is none."""
+        if CPU not in self.by_device:
+            self._of_the_parent += self.by_device.values()
+            self.by_device.clear()
+        return bool(self._of_the_parent)
 
     def _limits_the_cpu(self) -> bool:
         if self.by_device or isinstance(self.policy.limit, Fraction):
@@ -83,6 +92,8 @@ class Pagers:
     def of(self, device: torch.device) -> Pager | None:
         if (pager := self.by_device.get(device)) is not None:
             return pager
+        if self._of_the_parent:
+            return None
         if device.type == "cpu":
             if device.index is not None:
                 return self.of(CPU)
@@ -208,6 +219,8 @@ class PagingMode(TorchDispatchMode):
             if page is not None and page.watchers:
                 with self.again():
                     page.before_write()
+        if leases.launching:
+            leases.launching = []
         if leases.held:
             leases.end_if_the_node_has()
         if facts.is_foreach and len(args[0]) > 1:
@@ -222,6 +235,8 @@ class PagingMode(TorchDispatchMode):
         if op is _RECORD_STREAM:
             with pager.lock:
                 pager.link.note_stream(args[1])
+                if any(p.place is Place.EVICTED for p in pager.pages_of(tensors)):
+                    return None  # an allocator may reject memory that is not its own
         call = OpCall(self, pager, op, facts, args, kwargs, tensors)
         is_large = call.results > _WORTH_DEFERRING * pager.target
         for defer in deferrers if is_large or pager.policy.limit == "lowest" else ():

@@ -169,6 +169,7 @@ class Needs:
     # What they take only while they run.
     workspace: int
     is_measured: bool = False
+    has_run: bool = False
     # The size to which each written tensor's storage grows, if that can be known.
     sizes_after: tuple[int, ...] = ()
     # What the guide has found their kernels to compute.

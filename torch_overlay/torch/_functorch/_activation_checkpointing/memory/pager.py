@@ -108,6 +108,7 @@ class Pager:
             self.ledger.add_existing()
         trust_the_backend_of(device)
         self.ledger.read_allocator()
+        self.ledger.on_free.append(self.link.before_reuse)
         self.follow(policy)
 
     def follow(self, policy: Policy) -> None:
@@ -164,7 +165,7 @@ class Pager:
 
     @property
     def traffic(self) -> int:
-        """The bytes that have crossed the link, those that kernels used in place too."""
+        """The bytes that have crossed the link, with those used in place."""
         return self.clock.traffic
 
     @property
@@ -525,6 +526,23 @@ class Pager:
             else:
                 self.link.host.free(block)
             return True
+
+    def relocate(self, page: Page) -> None:
+        """Give a resident page new memory on the device, if nothing has its address."""
+        if page.is_fixed or page.pins or not self.may_swap():
+            return
+        page.pins += 1
+        try:
+            self.reserve(page.size)
+            memory = (
+                None if (storage := page()) is None else self.allocate(len(storage))
+            )
+            if storage is not None and memory is not None:
+                self.link.copy(bytes_in(memory), bytes_in(storage))
+                self.link.share(storage)
+                swap(storage, memory)
+        finally:
+            page.pins -= 1
 
     def before_unseen_use(self, page: Page) -> None:
         """A kernel that passes no mode is about to use it, and may write to it."""

@@ -48,7 +48,7 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     __slots__ = (
         *("key", "size", "place", "block", "pins", "is_fixed", "is_small"),
         *("was_resizable", "watchers", "kind", "origin", "copy"),
-        *("label", "chain", "used_at", "number"),
+        *("label", "chain", "used_at", "number", "is_from_weights"),
     )
 
     key: int
@@ -67,14 +67,21 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     kind: Kind
     # How many pages the pager had seen being made, with this one. 0 if it was not seen.
     number: int
+    # Whether an op has made it from parameters alone, as autocast makes its copies.
+    is_from_weights: bool
     # The line that made it, if it is large enough to be worth naming.
     origin: str | None
     # Its ``copies.Copy``, or None.
     copy: Any
-    # For the guide: its name on the timeline, what that was made from, and its last use.
+    # For the guide: its name on the timeline, what that was made from, and its last
+    # use.
     label: int | None
     chain: int
     used_at: int
+
+    @property
+    def is_a_weight(self) -> bool:
+        return self.kind is Kind.PARAMETERS or self.is_from_weights
 
     def watch(self, watcher: Watcher) -> None:
         alive = [other for other in self.watchers or () if other() is not None]

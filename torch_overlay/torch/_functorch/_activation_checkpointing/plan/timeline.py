@@ -15,7 +15,8 @@ _MOST_USES = 2**19
 # The cursor passes over this many uses that do not come, and waits for as many that
 # come late.
 _SLACK = 24
-# After this many more misses than hits it looks elsewhere, and after this many it stops.
+# After this many more misses than hits it looks elsewhere, and after this many it
+# stops.
 _RESTLESS, _LOST = 4, 32
 # A new place has to agree with this many of the latest uses, at least and at best.
 _LEAST_MATCH, _BEST_MATCH = 3, 12

@@ -8,6 +8,7 @@ from ..memory.errors import StepLimitError
 from ..memory.pager import Pager, Recomputed
 from ..memory.pages import Kind
 from ..peak_limit import format_peak_limit
+from .upkeep import Upkeep
 
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Pace:
     """A *stretch* is a step, or some calls of a model where no step ends."""
 
     def __init__(self, pager: Pager) -> None:
-        self._pager, self.steps = pager, 0
+        self._pager, self.steps, self.upkeep = pager, 0, Upkeep()
         # The steps since the run last looked like a new try of a batch-size search.
         self._steady_steps = self._steady_demand = 0
         self._traffic = self._measured_traffic = self._said_lowest = 0

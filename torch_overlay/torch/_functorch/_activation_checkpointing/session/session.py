@@ -142,10 +142,16 @@ class Session:
             self._paces[pager] = Pace(pager)
         return self._paces[pager]
 
+    def _is_capturing(self) -> bool:
+        """Nothing may be timed or awaited inside the capture of a CUDA graph."""
+        return any(pager.link.note_stream() for pager in self.pagers)
+
     # Modules
 
     def _before_model(self, module: nn.Module) -> None:
         """An outermost module is called, outside any backward."""
+        if self._is_capturing():
+            return
         self.end_step_if_due()
         if not self._has_trained and torch.is_grad_enabled():
             trained = (p for p in module.parameters() if p.requires_grad)
@@ -244,7 +250,7 @@ class Session:
     def end_step_if_due(self, gives_up: bool = False) -> None:
         """If it ``gives_up``, a backward that has not come by now is not waited for."""
         planner = self.planner
-        if not self._is_step_due or in_backward():
+        if not self._is_step_due or in_backward() or self._is_capturing():
             return
         if planner is not None and planner.is_waiting(gives_up):
             return
@@ -262,9 +268,7 @@ class Session:
                 with pager.lock:
                     is_reported = config.activation_memory_report_dir is not None
                     pace.note_recomputing(pager.dropper.end_step(is_reported))
-            if level > pager.limit.size and pager.device != CPU:
-                # Something allocates where no mode sees it, and will do so again.
-                pager.lower_target(min(level - pager.target, pager.limit.size // 16))
+            pace.upkeep.end_step(pager, pace.steps + 1, level)
             try:
                 pace.end_step(demand, self.settings.max_slowdown, recomputing, spare)
             except StepLimitError:
@@ -294,6 +298,7 @@ class Session:
                 has_step = self.planner is not None and self.planner.has_measured(pager)
                 if not self._has_reported and (self._has_trained or has_step):
                     self.report(pager)
+                pager.set_guide(None)  # which awaits the copies that are in flight
                 pager.take_level()
                 if (pace := self.pace_of(pager)).needs_moves():
                     log.warning("%s", pace.refusal_of_moves())
@@ -313,6 +318,8 @@ class Session:
             files.before_fork()
 
     def after_fork(self, is_child: bool) -> None:
+        if is_child and self.pagers.leave_to_the_parent():
+            self.planner, self._planner_of_the_parent = None, self.planner
         if (pager := self.pagers.by_device.get(CPU)) is None:
             return
         if is_child:

@@ -1,6 +1,7 @@
 """Tell the pagers of what passes no dispatch mode: allocations, and addresses."""
 
 import contextlib
+import copy
 import functools
 import sys
 import threading
@@ -12,23 +13,25 @@ import torch.utils.dlpack
 from torch import Tensor, UntypedStorage
 
 from ..memory.addresses import leases, pinning_address
+from ..memory.allocator import ordinary_segments
 from ..memory.errors import is_out_of_memory
 from ..memory.ledger import storage_of
 from ..memory.mode import CPU, hidden_from_dynamo, Pagers, PagingMode
 from ..memory.pager import Pager
 from ..memory.pages import Page, Place, plainly
 from ..memory.swap import is_resizable
+from ..warn import warn_once
 
 
 # Code that takes an address only to launch a kernel with it at once.
 _LAUNCHERS = ("torch._inductor", "triton.")
+_MOST_OPERANDS = 256
 # Each gives a storage's address to something that keeps it.
 _EXPORTS = (
     (Tensor, ("numpy",)),
     (torch._C, ("_to_dlpack", "_to_dlpack_versioned")),
     (torch.utils.dlpack, ("to_dlpack",)),
     (torch, ("to_dlpack",)),
-    (UntypedStorage, ("_share_cuda_",)),
 )
 _MISSING = object()
 
@@ -65,6 +68,14 @@ def _is_serializing(frame: Any) -> bool:
     return frame.f_globals.get("__name__") == "torch.serialization"
 
 
+@contextlib.contextmanager
+def _in_a_pool(
+    original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Iterator[Any]:
+    with ordinary_segments(), original(*args, **kwargs) as result:
+        yield result
+
+
 class Unseen:
     def __init__(self, pagers: Pagers, mode: PagingMode) -> None:
         self._pagers, self._mode = pagers, mode
@@ -73,6 +84,8 @@ class Unseen:
         guards = torch._C._dynamo.guards
         rows: list[tuple[Any, str, Callable[..., Any]]] = [
             (Tensor, "data_ptr", self._address),
+            (Tensor, "const_data_ptr", self._address),
+            (torch._TorchCompileInductorWrapper, "__call__", self._with_inductor),
             (UntypedStorage, "data_ptr", self._address),
             *(
                 (owner, name, self._export)
@@ -87,6 +100,9 @@ class Unseen:
             ),
             (UntypedStorage, "resize_", self._resize),
             (UntypedStorage, "resizable", self._is_resizable),
+            (UntypedStorage, "_share_cuda_", self._share_with_a_process),
+            (torch.cuda, "use_mem_pool", _in_a_pool),
+            (torch.cuda.memory, "use_mem_pool", _in_a_pool),
             (UntypedStorage, "_share_fd_cpu_", self._share),
             (UntypedStorage, "_share_filename_cpu_", self._share),
             (torch._C.PyTorchFileReader, "get_storage_from_record", self._load),
@@ -103,6 +119,27 @@ class Unseen:
         export = property(functools.partial(self._export, interface))
         undo.enter_context(replaced(Tensor, "__cuda_array_interface__", export))
         undo.enter_context(self._in_new_threads())
+
+    def _with_inductor(
+        self, original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Turn off the two ways in which Inductor's code takes addresses unseen."""
+        from torch._inductor import config
+
+        if self._pagers.policy.limit is None:
+            return original(backend, *args, **kwargs)
+        if backend.config.get("triton.cudagraphs", config.triton.cudagraphs):
+            warn_once(
+                "step_memory_limit turned Inductor's CUDA graphs off, since they keep "
+                "tensors in a pool of their own, where nothing can move."
+            )
+        if hasattr(
+            config, "use_fast_triton_launcher"
+        ):  # it is read at the first launch
+            config.use_fast_triton_launcher = False
+        backend = copy.copy(backend)
+        backend.config = {**backend.config, "triton.cudagraphs": False}
+        return original(backend, *args, **kwargs)
 
     def _in_new_threads(self) -> contextlib.AbstractContextManager[None]:
         start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
@@ -131,8 +168,10 @@ class Unseen:
     def _address(self, original: Callable[..., int], owner: Any) -> int:
         if (found := self._find(owner)) is None:
             return original(owner)
-        pager, page = found
+        # Making a copy runs ops, which must not end the pins of the same launch.
+        (pager, page), launching = found, leases.launching
         pager.before_unseen_use(page)
+        leases.launching = launching
         with pager.lock:
             if pager.link.note_stream():  # a CUDA graph keeps it
                 pager.fix(page)
@@ -141,9 +180,8 @@ class Unseen:
             caller = sys._getframe(2)
             module = caller.f_globals.get("__name__")
             if module is None or module.startswith(_LAUNCHERS):
-                # Or else the fetch of the kernel's next operand may evict this one.
-                if pager.ledger.evicted and not pager.works_in_place:
-                    leases.take(page, caller)
+                launching.append(pinning_address(0, page))
+                del launching[:-_MOST_OPERANDS]
                 return original(owner)
             address = pinning_address(original(owner), page)
             if not _is_serializing(caller):
@@ -169,6 +207,21 @@ class Unseen:
             result = original(*args, **kwargs)
             pager.ledger.change(page, is_fixed=True)
             return result
+
+    def _share_with_a_process(
+        self, original: Callable[..., Any], storage: UntypedStorage
+    ) -> Any:
+        """It first moves to a segment that the other process is sure to be able to
+        open.
+        """
+        if (found := self._find(storage)) is not None:
+            pager, page = found
+            pager.before_unseen_use(page)
+            with pager.lock, plainly(), ordinary_segments() as were_expandable:
+                if were_expandable and page.place is Place.RESIDENT:
+                    pager.relocate(page)
+                pager.fetch(page, must=True)
+        return self._export(original, storage)
 
     def _allocating(self, pager: Pager, size: int, allocate: Callable[[], Any]) -> Any:
         """What ``allocate`` returns, or None if the device has no room for it."""

@@ -61,15 +61,16 @@ CLASS_LOSS_GRADIENTS = _ops("nll_loss_backward nll_loss2d_backward")
 RESHAPES = _ops("_unsafe_view reshape squeeze view")
 FACTORIES = _ops("empty full ones zeros")
 SUMS = frozenset([aten.sum, aten.mean])
-_REDUCTIONS = SUMS | _ops("""all amax amin any argmax argmin linalg_vector_norm logsumexp
-    max min prod std var var_mean""")
+_REDUCTIONS = SUMS | _ops("""all amax amin any argmax argmin linalg_vector_norm
+    logsumexp max min prod std var var_mean""")
 # These work along their ``dim``, on tensors that agree in every other dimension.
 _ALONG_DIM = _ops("""_log_softmax _log_softmax_backward_data _safe_softmax _softmax
     _softmax_backward_data cat cumprod cumsum gather glu glu_backward logcumsumexp
     scatter scatter_add slice slice_backward slice_scatter split split_with_sizes
     sort topk""")
 _BY_ROW = _ops("""_cdist_backward _cdist_forward _euclidean_dist embedding
-    embedding_dense_backward index_select mv native_layer_norm native_layer_norm_backward""")
+    embedding_dense_backward index_select mv native_layer_norm
+    native_layer_norm_backward""")
 _ATTENTION_GRADIENTS = _ops("""_scaled_dot_product_flash_attention_backward
     _scaled_dot_product_flash_attention_for_cpu_backward""")
 _EQUALITIES, _ORDERINGS = _ops("eq ne sgn sign"), _ops("ge gt le lt")

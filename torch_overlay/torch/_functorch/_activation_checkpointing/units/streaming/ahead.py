@@ -1,10 +1,12 @@
 """Start the copies that the timeline calls for.
 
 The pages that are due last are the ones to evict, which is Belady's rule. Their copies
-start as soon as the link is free, but each stays on the device until its room is needed.
+start as soon as the link is free, but each stays on the device until its room is
+needed.
 """
 
 import operator
+from typing import Any
 
 from ...memory.copies import CopyState
 from ...memory.pager import Pager
@@ -14,14 +16,15 @@ from ...plan.timeline import Event, Timeline
 
 # The window is this share of the pinned memory, within these shares of the target.
 _WINDOW, _WINDOW_BOUNDS = 1 / 16, (1 / 32, 1 / 4)
-# A page that has a copy costs less to evict, so it counts as this many times as far off.
+# A page that has a copy costs less to evict, so it counts as this many times as far
+# off.
 _FAVOUR = 2
 _due = operator.itemgetter(0)
 _Dated = list[tuple[int, Page]]
 
 
 def window_of(pager: Pager) -> float:
-    """The most bytes that are queued each way, or that pages not yet needed displace."""
+    """The most bytes that are queued each way, or that early fetches displace."""
     least, most = (share * pager.target for share in _WINDOW_BOUNDS)
     return min(max(_WINDOW * pager.link.host.reserved, least), most)
 
@@ -34,10 +37,10 @@ def _finish_old_copies(pager: Pager, timeline: Timeline) -> None:
         copy.is_wanted = False
         if copy.event is not None and copy.end < long_ago:
             pager.copies.finish(copy)
-        if copy.state is CopyState.ARRIVING and copy.end <= pager.clock.now:
-            # If it has not been used as foretold, it becomes a page like any other.
-            if not copy.since <= timeline.cursor <= copy.due:
-                pager.fetch(page)
+        has_arrived = copy.state is CopyState.ARRIVING and copy.end <= pager.clock.now
+        # If it has not been used as foretold, it becomes a page like any other.
+        if has_arrived and not copy.since <= timeline.cursor <= copy.due:
+            pager.fetch(page)
 
 
 def _coming(pager: Pager, timeline: Timeline) -> _Dated:
@@ -51,7 +54,7 @@ def _coming(pager: Pager, timeline: Timeline) -> _Dated:
 
 
 def _to_evict(pager: Pager, timeline: Timeline, coming: _Dated) -> _Dated:
-    """The resident pages whose room will be needed before they are, the last due first."""
+    """Resident pages whose room is needed before they are, the last due first."""
     resident, now = [], len(timeline)
     for page in pager.ledger.queues[False].values():
         if page.label == 0 and page.used_at == now:  # a slice, which is about to die
@@ -121,7 +124,8 @@ def _prefetch(
                     pager.evict_page(other)
         if not pager.prefetch(page):
             return
-        page.copy.since, page.copy.due = timeline.cursor, due
+        copy: Any = page.copy
+        copy.since, copy.due = timeline.cursor, due
 
 
 def look_ahead(pager: Pager, timeline: Timeline) -> None:

@@ -18,7 +18,8 @@ from .rates import KernelRates, work_of
 
 # Kernels are timed in this many steps.
 _FIRST_STEPS = 3
-# It looks ahead this many times while a window's bytes are allocated or could be copied.
+# It looks ahead this many times while a window's bytes are allocated or could be
+# copied.
 _LOOKS = 4
 # The most samples of a step's memory that a report has.
 _MOST_SAMPLES = 2**11
@@ -65,7 +66,7 @@ class Guide:
                 timeline.use(page.label, demand)  # type: ignore[arg-type]
 
     def before(self, call: Any) -> Any:
-        """An ``OpCall`` has its room. Returns an event, if its kernel is to be timed."""
+        """An ``OpCall`` has its room. Returns an event if its kernel is timed."""
         pager, work = self._pager, call.needs.work
         if not this_thread.is_slicing:
             self.use(call.pages.values())
@@ -123,7 +124,7 @@ class Guide:
         return Pass(clock.computed[kind], *copies)
 
     def forecast(self) -> float | None:
-        """While it learns the step: the slowdown if it hid all the copies that it can."""
+        """In the first steps: the slowdown with every copy hidden that can be."""
         if self._steps >= _FIRST_STEPS or not self.may_hide:
             return None
         # Before the first step, the other phases have loaded the model.

@@ -49,6 +49,5 @@ class Labels:
         self._chain.value = chain
 
     def forget(self, page: Page) -> None:
-        if count := self._alive.pop(page.chain, 0) - 1:
-            if count > 0:
-                self._alive[page.chain] = count
+        if (count := self._alive.pop(page.chain, 0) - 1) > 0:
+            self._alive[page.chain] = count

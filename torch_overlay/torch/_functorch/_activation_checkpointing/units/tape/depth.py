@@ -21,7 +21,8 @@ class Row(NamedTuple):
 
     price: tuple[float, float]
     freed: int
-    # Over the whole step, with each of its micro-batches. The seconds are a first guess.
+    # Over the whole step, with each of its micro-batches. The seconds are a first
+    # guess.
     dropped: float
     flops: float
     seconds: float

@@ -167,7 +167,7 @@ class Dropping:
         return freed
 
     def _rows(self) -> Iterator[Row]:
-        """For the rungs of the step's fullest moment, in the order that they would go."""
+        """A row for each rung of the step's fullest moment, the cheapest first."""
         total, tapes = self._fullest
         # The backward rebuilds one tape at a time, and needs the room for that.
         most = total - max((size for _, size in tapes), default=0)
@@ -181,11 +181,9 @@ class Dropping:
         )
         yield (row := Row((-1, 0), 0, 0, 0, 0))
         for rung, scale in heapq.merge(*ladders, key=lambda pair: pair[0].price):
-            if row.freed >= most:
-                break
             row = Row(
                 max(row.price, rung.price),
-                row.freed + int(scale * rung.size),
+                min(row.freed + int(scale * rung.size), most),
                 row.dropped + rounds * scale * rung.size,
                 row.flops + rounds * scale * rung.flops,
                 row.seconds + rounds * scale * rung.cost,
@@ -201,7 +199,8 @@ class Dropping:
 
         share, added = cost(*self._redone)
         rows = self._rows() if with_choices else ()
-        choices = [(row.freed, *cost(row.flops, row.seconds)) for row in rows]
+        cheapest = {row.freed: row for row in reversed(list(rows))}.values()
+        choices = sorted((r.freed, *cost(r.flops, r.seconds)) for r in cheapest)
         recomputed = Recomputed(self._most_dropped, share, 1 + added, choices)
         is_tight = self._steps + _CALM_STEPS == self._needed_until
         if pager.guide is not None and pager.guide.may_hide and is_tight and guess:

@@ -32,8 +32,8 @@ class Slot(NamedTuple):
 
     def may_be_hooked(self) -> bool:
         """A custom backward may write to it unseen. An edit has to stay an error."""
-        if isinstance(self.node, BackwardCFunction):
-            return False
+        if self.node is None or isinstance(self.node, BackwardCFunction):
+            return self.node is None
         try:
             if self.tensor._version:
                 getattr(self.node, self.name.removeprefix("_raw"))
@@ -68,7 +68,9 @@ def slots_since(first_node: int, results: Iterable[Tensor]) -> Iterator[Slot]:
 
 
 def holders_of(pages: Iterable[Page]) -> Iterator[Slot]:
-    """A page's watcher may keep a ``tensor`` for later, and take hooks as a node's does."""
+    """A page's watcher may keep a ``tensor`` for later, and take hooks as a node's
+    does.
+    """
     for page in pages:
         for holder in (watcher() for watcher in page.watchers or ()):
             if hasattr(holder, "register_hooks"):
