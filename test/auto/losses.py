@@ -189,5 +189,5 @@ def a_row_at_a_time(a, b, labels):
 @loss
 def rays(a, b, labels):
     light = F.softplus(torch.outer(a[:, 0], b[:, 0]))
-    left = torch.cumprod(torch.exp(-light / 99), -1)
+    left = torch.exp(-light.cumsum(-1) / 99)
     return ((left * light) @ b).square().mean()

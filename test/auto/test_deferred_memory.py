@@ -4,8 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from driving import lines_if_all_is_the_same, stack, train
-from loops import complaints, MIB
+from loops import complaints, MIB, set_limit
 from torch import nn
+from torch._functorch._activation_checkpointing.memory.calls import OpCall
+
+from benchmarks.language_model import LanguageModel
+from torch_knapsack import auto
 
 
 TOKENS, WORDS, LIMIT = (4, 256), 1024, 3 * MIB
@@ -73,3 +77,18 @@ def test_the_model_returns_them_beside_its_loss_and_evaluates_first(
         return runs[-1], trained, last[0].tolist(), torch.tensor(last.cpu().tolist())
 
     fits(device, script)
+
+
+@pytest.mark.only_on("cpu")
+def test_the_backward_of_attention_runs_once(device):
+    def counting(call):
+        if "attention_for_cpu_backward" in call.op.name():
+            elements.append(call.args[0].numel())
+        return on_device(call)
+
+    elements, on_device = [], OpCall._on_device
+    OpCall._on_device = counting
+    set_limit(5 * MIB // 2)
+    auto.install()
+    LanguageModel(2, 64, 256)(torch.randint(256, (1, 1024))).backward()
+    assert sum(elements) == 2 * 1024 * 64

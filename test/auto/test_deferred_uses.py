@@ -1,6 +1,7 @@
 """Uses of a deferred tensor that a random script is unlikely to come upon."""
 
 import gc
+import importlib.util
 import threading
 import weakref
 from unittest import mock
@@ -57,6 +58,7 @@ def test_a_chain_of_softmaxes_runs_each_sum_once(device):
 @pytest.mark.only_on("cpu")
 def test_a_running_average_keeps_no_history(device):
     head, scores = logits(device, 2 * MIB)
+    assert not scores.new_zeros(0).numel() and is_unread(scores)
     average, sizes = scores.detach(), []
     for _ in range(12):
         average.lerp_(head(torch.randn(515, 16)).detach(), 0.1)
@@ -156,9 +158,11 @@ def test_warming_the_allocator_up_pins_nothing(device):
     assert blank.fill_(2)[-1] == 2
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs it")
 @pytest.mark.only_on("sim")
 def test_with_the_hooks_of_a_device_map(device):
-    hooks = pytest.importorskip("accelerate.hooks")
+    from accelerate import hooks
+
     head = logits(device)[0]
     hooks.add_hook_to_module(head, hooks.AlignDevicesHook("sim", io_same_device=True))
     assert is_unread(head(torch.randn(515, 16).to("sim")))

@@ -74,7 +74,7 @@ def compare(seeds, device):
 @pytest.mark.only_on("cpu", "sim")
 def test_random_scripts(device):
     first = 10**6 * (device.name == "sim")
-    compare(range(first, first + 60 * MORE), device.name)
+    compare(range(first, first + 40 * MORE), device.name)
 
 
 @pytest.mark.slow

@@ -12,7 +12,9 @@ pytest.importorskip("peft")
 
 
 @pytest.mark.only_on("sim")
-@pytest.mark.parametrize("has_swap", [True, False])
+@pytest.mark.parametrize(
+    "has_swap", [True, pytest.param(False, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("job", ["llama_lora", "llama_adamw", "llama_lion"])
 def test_it_has_the_bits_of_a_large_device(device, job, has_swap):
     has_swap or without_the_swap()

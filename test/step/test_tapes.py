@@ -202,6 +202,28 @@ def a_saved_tensor_that_is_edited(x):
     return y
 
 
+def an_edit_between_two_reads(x):
+    """The backward rebuilds the edited values, and then the earlier ones."""
+    kept = Square.apply((x * 2).sin().cos())
+    return kept * x.add_(1).tanh()
+
+
+class ReadsAnAttribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        x.scale = 3
+        ctx.save_for_backward(x)
+        return x * 3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].scale
+
+
+def a_function_that_needs_its_own_tensor(x):
+    return ReadsAnAttribute.apply(x)
+
+
 def complex_views(x):
     z = torch.view_as_complex(x.view(len(x), 64, 2).cpu())
     return torch.view_as_real(z.conj() * z.conj().imag).flatten(1).to(x.device)
@@ -215,6 +237,8 @@ def complex_views(x):
         in_parts,
         a_function,
         a_saved_tensor_that_is_edited,
+        an_edit_between_two_reads,
+        a_function_that_needs_its_own_tensor,
         complex_views,
     ],
 )
@@ -268,6 +292,20 @@ def test_an_operand_that_numpy_changes_before_the_backward(device):
 
         def backward(model, loss):
             array[:] += 1
+            loss.backward()
+
+        return train(device, model_of(device, lambda x: x + shift), backward)
+
+    assert replays_of(script)
+
+
+@pytest.mark.only_on("cpu")
+def test_an_operand_that_is_changed_by_address_before_the_backward(device):
+    def script():
+        shift = torch.ones(128)
+
+        def backward(model, loss):
+            through_its_address(shift)
             loss.backward()
 
         return train(device, model_of(device, lambda x: x + shift), backward)

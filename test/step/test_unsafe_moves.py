@@ -253,6 +253,9 @@ def test_a_device_that_cannot_work_in_place(device):
     ):
         messages = the_same_under_a_limit(device, script, 0.4)
     assert "moves only activations and optimizer state" in complaints(messages)[0]
+    device.resize(None)
+    weight = nn.Parameter(torch.ones(2**12).to("sim"))
+    assert crowd_out(device, 2 * MIB) and not is_evicted(weight)
 
 
 @pytest.mark.only_on("sim")
@@ -314,3 +317,42 @@ def test_a_temporary_folder_that_is_held_in_memory_is_reported(device):
     messages = fill_the_device(device, MIB)
     crowd_out(device, 2 * MIB)
     assert any("held in memory" in message for message in messages) == (kind == "tmpfs")
+
+
+@pytest.mark.only_on("sim")
+def test_what_is_on_the_host_stays_there_while_its_address_is_kept(device):
+    fill_the_device(device, MIB)
+    x = torch.ones(128, 128).to("sim")
+    crowd_out(device, MIB)
+    address = x.data_ptr()
+    assert is_evicted(x) and (x @ x)[0, 0] == 128 and x.data_ptr() == address
+
+
+@pytest.mark.only_on("sim")
+def test_fetched_memory_is_not_reused_while_another_stream_reads_it(device):
+    """The script's ``record_stream`` was for the memory that the tensor had before."""
+    fill_the_device(device, MIB)
+    x, side = torch.ones(128, 128).to("sim"), torch.Stream("sim")
+    x.record_stream(side)
+    crowd_out(device, MIB)
+    assert is_evicted(x) and (x @ x).numel() and not is_evicted(x)
+    side.wait_stream(torch.accelerator.current_stream())
+    with side:
+        total = x.sum()
+    del x
+    side.synchronize()
+    assert total == 128 * 128
+
+
+@pytest.mark.only_on("sim")
+def test_a_block_that_a_collective_has_used_is_not_reused_at_once(device):
+    """Its stream is not one that the pager knows, so the host has to wait."""
+    dist.init_process_group("sim:fake", rank=0, world_size=2, store=FakeStore())
+    fill_the_device(device, MIB)
+    tensors = [torch.ones(2**16).to("sim") for _ in range(6)]
+    for tensor in tensors:
+        dist.all_reduce(tensor)
+    assert any(map(is_evicted, tensors))
+    with mock.patch.object(torch.accelerator, "synchronize") as synchronize:
+        del tensors, tensor
+        assert pager_of(device).demand < KIB and synchronize.called

@@ -95,7 +95,10 @@ def test_a_script_that_does_not_compile_gets_other_sizes(explain, tmp_path):
     smallest, middle, *_, largest = report()["sizes"]
     assert smallest["limit_bytes"] < largest["limit_bytes"] / 2
     assert smallest["share_redone"] > largest["share_redone"] == 0
-    plan = report("--limit", middle["limit"])["plan"]
+    plan, step = map(report("--limit", middle["limit"]).get, ("plan", "time_axis"))
+    times, *kinds = zip(*step["memory"])
+    assert step["compute"] and not step["to_host"] and list(times) == sorted(times)
+    assert 0.5 < max(map(sum, zip(*kinds))) / middle["limit_bytes"] <= 1
     assert plan["share_redone"] == pytest.approx(middle["share_redone"], abs=0.15)
     assert plan["moved_bytes"] == 0
 

@@ -31,7 +31,7 @@ ALLOWED = {
     "memory": "warn peak_limit kernels",
     "plan": "memory_model",
     "units": "warn peak_limit graphs memory_model search kernels peak memory plan",
-    "session": "peak_limit graphs memory units report",
+    "session": "warn peak_limit graphs memory units report",
     "report": "warn peak_limit graphs memory_model peak memory plan units",
     "hooks": "warn peak_limit settings graphs units session",
     "planner": "settings graphs constraints inductor peak units report",
@@ -61,6 +61,49 @@ def test_each_part_imports_only_what_it_may():
     for file in FILES:
         extra = set(map(part, relative_imports(file))) - {part(file)}
         assert extra <= set(ALLOWED[part(file)].split()), file
+
+
+# Within the step limit: what each unit may import of the others, and of the plans.
+UNITS = {
+    "optimizers": "",
+    "pieces": "optimizers",
+    "updates": "optimizers pieces",
+    "tape": "hiding",
+    "streaming": "hiding timeline",
+    "compiled": "optimizers updates choosing measured planning sharing",
+}
+# The pager's modules, from the bottom up. None imports from its own row or a later one.
+PAGER = (
+    "errors swap",
+    "host",
+    "pages link",
+    "addresses allocator clock ledger",
+    "copies limits ops",
+    "kernels pager",
+    "overflow",
+    "calls",
+    "mode",
+)
+
+
+def names_in(file, *parts):
+    """The second names of what it imports from those parts."""
+    found = (path for path in relative_imports(file) if part(path) in parts)
+    return {path.relative_to(ROOT).parts[1] for path in found}
+
+
+def test_the_units_know_only_what_they_may_of_each_other():
+    for file in (f for f in (ROOT / "units").rglob("*.py") if f.stem != "__init__"):
+        own = file.relative_to(ROOT).parts[1].removesuffix(".py")
+        assert names_in(file, "units", "plan") <= {own, *UNITS[own].split()}, file
+
+
+def test_the_pager_is_in_layers():
+    rows = {name: row for row, names in enumerate(PAGER) for name in names.split()}
+    for file in (f for f in (ROOT / "memory").glob("*.py") if f.stem != "__init__"):
+        assert all(rows[name] < rows[file.stem] for name in names_in(file, "memory")), (
+            file
+        )
 
 
 def test_each_class_has_a_name_of_its_own():

@@ -3,10 +3,13 @@
 import importlib
 import inspect
 import io
+import json
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -146,6 +149,54 @@ def test_a_program_that_follows_the_released_docs(plain_env):
     result = subprocess.run(command, env=plain_env, capture_output=True, text=True)
     assert result.stdout == "trained\n524288 True True\ntrained\n", result.stderr
     assert "planned a peak" in result.stderr
+
+
+def examples_of(release):
+    """The Python in its docs, but for the one that builds a model of 8B parameters."""
+    command = ["git", "archive", release, "README.md", "docs"]
+    if (archive := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
+        pytest.skip("needs the git history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        pages = [files.extractfile(f).read() for f in files if f.name.endswith(".md")]
+    blocks = re.findall(r"```python\n(.*?) *```", b"".join(pages).decode(), re.S)
+    return [textwrap.dedent(block) for block in blocks if "LlamaConfig" not in block]
+
+
+RUNNER = """
+import json, sys
+examples = json.load(sys.stdin)
+exec(next(code for code in examples if "activate()" in code))
+import torch
+from torch._functorch import config
+
+def gradient(run):
+    run(x := torch.arange(64.0).view(8, 8).div(64).requires_grad_()).backward()
+    return x.grad
+
+def loss(x):
+    return (x @ x).sin().matmul(x).cos().sum()
+
+names = [name for name in dir(config) if "memory" in name]
+for code in examples:
+    with config.patch({name: getattr(config, name) for name in names}):
+        exec(code, {"torch": torch})
+        torch._dynamo.reset()
+        got = gradient(torch.compile(loss, backend="aot_eager"))
+    torch.testing.assert_close(got, gradient(loss))
+    print("ok")
+"""
+
+
+def test_the_examples_in_each_releases_docs_run_and_then_train(plain_env):
+    examples = list(dict.fromkeys(e for name in RELEASES for e in examples_of(name)))
+    result = subprocess.run(
+        [sys.executable, "-c", RUNNER],
+        input=json.dumps(examples),
+        env=plain_env,
+        capture_output=True,
+        text=True,
+    )
+    assert len(examples) > 6 and result.stdout == "ok\n" * len(examples), result.stderr
 
 
 def everything_in(tree):

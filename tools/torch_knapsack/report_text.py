@@ -256,7 +256,7 @@ def render_step(report: Report) -> str:
         *_table(facts, "<<")[1:],
         *_table(parts, "<>"),
         *(_table(ways, "<>>") if len(ways) > 1 else []),
-        *_table(graphs, "<>>><"),
+        *(_table(graphs, "<>>><") if report["graphs"] else []),
         *_table(sizes, "<>><"),
     ]
     if report["steps"] < 2:

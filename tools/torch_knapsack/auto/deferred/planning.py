@@ -13,6 +13,9 @@ from .ways import SUM, Way, way_for
 
 # A step, and the cut of its first result.
 Part = tuple[Step, Cut]
+# Slicing by rows changes the order of sums only in the weights' own gradients, and not
+# in all that follows. So it is preferred, unless it reads this many times as much.
+_FAVOUR = 4
 
 
 class Route(NamedTuple):
@@ -110,6 +113,15 @@ def _routes(sink: Step, behind: list[Step], budget: float) -> Iterator[Route]:
                     yield route
 
 
+def _cuts_a_weight(route: Route) -> bool:
+    ways = [(route.sink, route.way), *((s, way) for (s, _), way in route.ways.items())]
+    return any(
+        cut is not None and isinstance(operand, Leaf) and operand.is_parameter
+        for step, way in ways
+        for operand, cut in zip(step.operands, way.operands)
+    )
+
+
 def plan(sinks: list[Step], budget: int, grid: Any = None) -> tuple[list[Route], int]:
     """Routes along one axis, for the first sink and those that can share its slices.
 
@@ -121,7 +133,8 @@ def plan(sinks: list[Step], budget: int, grid: Any = None) -> tuple[list[Route],
     def cost(route: Route) -> tuple[int, int, int]:
         # Runs of rows have to be copied together, so a plain stretch is the better.
         runs = sum(cut.outer > 1 for _, cut in route.ways)
-        return max(peak // route.length, budget), route.whole_bytes, runs
+        whole = route.whole_bytes * (_FAVOUR if _cuts_a_weight(route) else 1)
+        return max(peak // route.length, budget), whole, runs
 
     found = _routes(sinks[0], behind, budget)
     found = filter(grid.allows, found) if grid else found

@@ -141,11 +141,18 @@ def _holds_too_much(step: Step, most: float) -> bool:
     return sum(step.held.values()) + copies > most
 
 
+def _is_dear(step: Step) -> bool:
+    """Attention's backward, say, would run again for each of its results."""
+    return len(step.form.results) > 1 and facts_of(step.op).rereads
+
+
 def _stays_large(step: Step) -> bool:
     """Whether its result is worth putting off in its turn."""
     values = [operand for operand in step.operands if isinstance(operand, Value)]
     meta, pager = step.form.results[0], pager_of(step.device)
     if pager is None or any(value.step.device != step.device for value in values):
+        return False
+    if _is_dear(step):
         return False
     most = max((value.step.largest for value in values), default=0)
     is_huge = (
@@ -296,6 +303,8 @@ def _put_off(op: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -
         is_first = facts.written == ((0, "self"),) and isinstance(args[0], Tensor)
         return _in_place(op, args, kwargs, device) if is_first else NotImplemented
     if (step := step_of(op, args, kwargs, device)) is None:
+        if op.overloadpacket.__name__.startswith("new_"):  # it needs no values
+            return op(args[0].contents.empty, *args[1:], **kwargs)
         return NotImplemented
     if (grid := grid_to_repeat(step)) is not None:
         mask = expanded(_run_now(step, grid), step.form.results[0].shape)
@@ -312,7 +321,9 @@ def start(op: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> A
     if op.overloadpacket in (aten.diagonal_backward, aten.eye, aten.repeat, aten.stack):
         return in_simpler_form(op, args, kwargs)
     step = step_of(op, args, kwargs, device)
-    return deferred_results(step) if step and step.device == device else NotImplemented
+    if step is None or step.device != device or _is_dear(step):
+        return NotImplemented
+    return deferred_results(step)
 
 
 def record(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -169,7 +169,10 @@ def _repeat(op: Any, given: dict[str, Any]) -> Any:
 def _decomposed(op: Any, given: dict[str, Any]) -> Any:
     if not given["self"].is_contiguous():  # the kernel's result may have other strides
         return NotImplemented
-    return decomposition_table[op](*(given[f.name] for f in op._schema.arguments))
+    result = decomposition_table[op](*(given[f.name] for f in op._schema.arguments))
+    if op is aten.log_sigmoid_forward.default:  # some backward kernels need its buffer
+        return result[0], given["self"].abs().neg().exp()
+    return result
 
 
 _FORMS: dict[Any, Callable[[Any, dict[str, Any]], Any]] = {

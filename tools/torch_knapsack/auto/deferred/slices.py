@@ -56,6 +56,18 @@ def _run_slice(
     return pytree.tree_leaves(op(*args, **kwargs))
 
 
+def _add_rows(total: Tensor, rows: Tensor, indices: Tensor, padding: int) -> Tensor:
+    """An embedding's own backward would make a whole table for each slice."""
+    rows, indices = rows.reshape(-1, total.size(1)), indices.flatten()
+    if total.is_cpu:  # each device has another op that adds in a fixed order
+        total.index_add_(0, indices, rows)
+    else:
+        total.index_put_((indices,), rows, accumulate=True)
+    if padding >= 0:
+        total[padding].zero_()
+    return total
+
+
 def _add_slice(
     step: Step, way: Way, span: range, operands: list[Tensor], total: Tensor | None
 ) -> Tensor:
@@ -70,6 +82,8 @@ def _add_slice(
     operands = list(map(_widened, operands)) if is_narrow else operands
     if total is not None and is_product:
         return total.addmm_(*operands)
+    if total is not None and step.op is aten.embedding_dense_backward.default:
+        return _add_rows(total, operands[0], operands[1], step.args[3])
     if total is not None and way.adds_to_the_first:
         args, kwargs = step.arguments([total, *operands[1:]])
         return getattr(aten, f"{step.op.overloadpacket.__name__}_")(*args, **kwargs)

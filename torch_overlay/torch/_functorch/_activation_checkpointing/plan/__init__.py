@@ -1,6 +1,8 @@
-"""Choose a plan for each compiled graph of a step. All of it is pure, on plain data.
+"""Decide what a step keeps, recomputes and moves. All of it is pure, on plain data.
 
 A wrong plan costs time and nothing else, since the pager makes every step fit.
+``timeline`` and ``hiding`` serve any script. The rest divides the room among compiled
+graphs, in these terms:
 
 call      One forward of a compiled graph, with its backward. It is *waiting* between
           the two, and then *holds* its saved tensors.
