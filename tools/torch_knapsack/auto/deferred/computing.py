@@ -5,9 +5,9 @@ import threading
 from collections.abc import Iterator
 
 import torch
-from torch._C import DispatchKeySet
 from torch._functorch._activation_checkpointing.memory.pager import this_thread
 from torch._functorch._activation_checkpointing.session import session
+from torch._functorch._activation_checkpointing.units.tape.replay import batching_keys
 from torch.utils._python_dispatch import _disable_current_modes
 
 
@@ -28,7 +28,6 @@ def computing() -> Iterator[None]:
     if running.is_on:
         yield
         return
-    batching = DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, this_thread, "tape", this_thread.tape)
         stack.callback(setattr, running, "is_on", False)
@@ -40,5 +39,5 @@ def computing() -> Iterator[None]:
         stack.enter_context(torch._C._DisableAutocast())
         stack.enter_context(torch._C.DisableTorchFunction())
         stack.enter_context(torch._C._DisableFuncTorch())
-        stack.enter_context(torch._C._ExcludeDispatchKeyGuard(batching))
+        stack.enter_context(torch._C._ExcludeDispatchKeyGuard(batching_keys()))
         yield

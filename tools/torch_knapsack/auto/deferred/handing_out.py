@@ -49,9 +49,8 @@ def _launch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @hidden_from_dynamo
 def _set_data(tensor: Tensor, new: Tensor) -> None:
-    if (
-        with_values(tensor) is not tensor
-    ):  # or else its recipe would hide the new values
+    # It is read first, or else its recipe would hide the new values.
+    if with_values(tensor) is not tensor:
         vars(tensor).pop("_stand_in", None)
     _DATA.__set__(tensor, with_values(new))
 
@@ -88,16 +87,20 @@ def _reading(function: Callable[..., Any], how: Any = _call) -> Callable[..., An
     return call
 
 
-def _load(load: Callable[..., None], loader: Any, module: types.ModuleType) -> None:
-    load(loader, module)
+def _meet(module: types.ModuleType) -> None:
     if _takes_tensors(module):
         _adapt(module, module.__name__)
+
+
+def _load(load: Callable[..., None], loader: Any, module: types.ModuleType) -> None:
+    load(loader, module)
+    _meet(module)
 
 
 def install(undo: contextlib.ExitStack) -> None:
     for module in list(sys.modules.values()):
         if type(module) is types.ModuleType:
-            _load(lambda *_: None, None, module)
+            _meet(module)
     for change in (
         wrapped(ExtensionFileLoader, "exec_module", _load),
         # TorchScript's fused kernels are launched on addresses.

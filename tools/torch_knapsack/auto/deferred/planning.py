@@ -54,6 +54,12 @@ def steps_behind(sinks: Iterable[Step]) -> list[Step]:
     return list(found)
 
 
+def leaves_behind(sinks: Iterable[Step]) -> list[Leaf]:
+    """Each one once, the earliest first."""
+    operands = (o for step in steps_behind(sinks) for o in step.operands)
+    return list(dict.fromkeys(o for o in operands if isinstance(o, Leaf)))
+
+
 def peak_if_whole(sinks: list[Step]) -> int:
     """The most bytes that the steps behind the sinks would hold at once."""
     steps, changes = steps_behind(sinks), dict[Step, int]()

@@ -23,7 +23,7 @@ from ..process import pager_of
 from .computing import computing
 from .contents import View
 from .cuts import counts_of
-from .planning import steps_behind
+from .planning import leaves_behind
 from .running import computed, empty_like, run
 from .simpler import in_simpler_form, named
 from .steps import form_of, Leaf, mapped, Step, Value
@@ -36,7 +36,7 @@ aten = torch.ops.aten
 # A loop must not grow a recipe without end.
 _MOST_DEPTH = 96
 # A tensor of this share of the target is large, whatever it is made from.
-LARGE = 1 / 4
+_LARGE = 1 / 4
 # For a result that is smaller than that, and for one that is not: the most matmuls in a
 # row behind it, and the most that its leaves may take, as a share of its own size.
 _MOST_PRODUCTS, _MOST_HELD = (2, 4), (0.9, 2.5)
@@ -134,9 +134,7 @@ def step_of(
 
 def _holds_too_much(step: Step, most: float) -> bool:
     """A running average, say, would otherwise keep all that it has been given."""
-    leaves = {
-        o for s in steps_behind([step]) for o in s.operands if isinstance(o, Leaf)
-    }
+    leaves = leaves_behind([step])
     copies = sum(leaf.size for leaf in leaves if leaf.is_parameter and leaf.is_a_copy)
     return sum(step.held.values()) + copies > most
 
@@ -156,7 +154,7 @@ def _stays_large(step: Step) -> bool:
         return False
     most = max((value.step.largest for value in values), default=0)
     is_huge = (
-        pager.policy.limit != "lowest" and meta.nbytes > LARGE * pager.limit.target
+        pager.policy.limit != "lowest" and meta.nbytes > _LARGE * pager.limit.target
     )
     if 2 * meta.numel() <= 3 * step.seed or not (is_huge or 4 * meta.numel() >= most):
         return False

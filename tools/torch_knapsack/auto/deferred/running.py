@@ -8,7 +8,15 @@ from torch import Tensor
 from ..process import pager_of
 from .computing import computing, one_at_a_time
 from .cuts import Cut
-from .planning import Part, peak_if_whole, plan, Route, route_of, steps_behind
+from .planning import (
+    leaves_behind,
+    Part,
+    peak_if_whole,
+    plan,
+    Route,
+    route_of,
+    steps_behind,
+)
 from .slices import run_in_slices, run_whole
 from .softmax import taken_apart
 from .steps import Leaf, Operand, Step, Value
@@ -25,11 +33,9 @@ _LOWEST_SHARE, _LEAST_BYTES = 1 / 2, 2**17
 
 def _budget(sinks: list[Step]) -> int:
     """A power of two, so that a little more or less free memory changes no bits."""
-    behind = steps_behind(sinks)
-    pager = pager_of(behind[0].device)
+    pager = pager_of(steps_behind(sinks)[0].device)
     if pager is None or pager.policy.limit in (None, "lowest"):
-        leaves = (o for s in behind for o in s.operands if isinstance(o, Leaf))
-        size = sum({leaf.key: leaf.size for leaf in leaves}.values())
+        size = sum({leaf.key: leaf.size for leaf in leaves_behind(sinks)}.values())
         size = max(int(size * _LOWEST_SHARE), _LEAST_BYTES)
     else:
         size = int(pager.limit.target * _SHARE) + 1

@@ -529,15 +529,13 @@ class Pager:
 
     def relocate(self, page: Page) -> None:
         """Give a resident page new memory on the device, if nothing has its address."""
-        if page.is_fixed or page.pins or not self.may_swap():
+        storage = page()
+        if storage is None or page.is_fixed or page.pins or not self.may_swap():
             return
         page.pins += 1
         try:
             self.reserve(page.size)
-            memory = (
-                None if (storage := page()) is None else self.allocate(len(storage))
-            )
-            if storage is not None and memory is not None:
+            if (memory := self.allocate(storage.nbytes())) is not None:
                 self.link.copy(bytes_in(memory), bytes_in(storage))
                 self.link.share(storage)
                 swap(storage, memory)

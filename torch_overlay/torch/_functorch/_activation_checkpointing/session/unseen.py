@@ -133,9 +133,8 @@ class Unseen:
                 "step_memory_limit turned Inductor's CUDA graphs off, since they keep "
                 "tensors in a pool of their own, where nothing can move."
             )
-        if hasattr(
-            config, "use_fast_triton_launcher"
-        ):  # it is read at the first launch
+        # This one is read at a kernel's first launch, so it has to stay set.
+        if hasattr(config, "use_fast_triton_launcher"):
             config.use_fast_triton_launcher = False
         backend = copy.copy(backend)
         backend.config = {**backend.config, "triton.cudagraphs": False}

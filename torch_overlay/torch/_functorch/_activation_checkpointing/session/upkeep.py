@@ -30,6 +30,8 @@ class Upkeep:
         if is_stalled and pager.policy.reserve is None and self._stalls < _MOST_STALLS:
             self._stalls += 1
             pager.lower_target(int(_MORE_RESERVE * pager.limit.size))
+        if steps > _SETTLED:
+            return
         with pager.lock:
             idle = pager.link.host.take_idle_slabs()
             if idle and steps == _SETTLED:

@@ -15,7 +15,7 @@ from .notes import mapped, Note, Result
 
 
 @functools.cache
-def _batching() -> DispatchKeySet:
+def batching_keys() -> DispatchKeySet:
     """A backward may run under ``vmap``, which refuses random ops."""
     return DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
 
@@ -31,7 +31,7 @@ def _as_below_autograd() -> Iterator[None]:
             torch._C._DisableAutocast(),
             torch._C.DisableTorchFunction(),
             torch._C._DisableFuncTorch(),
-            torch._C._ExcludeDispatchKeyGuard(_batching()),
+            torch._C._ExcludeDispatchKeyGuard(batching_keys()),
         ):
             yield
     finally:
