@@ -199,7 +199,7 @@ def generous_limit(device: Device, backend: str) -> Result:
     for rows in (100, 90, 130, 900, 7, 2000):
         run(torch.randn(rows, 64, device=device.name)).backward()
         optimizer.step()
-    count = counters["aot_autograd"]["total"] + counters["aot_autograd"]["cut_again"]
+    count = counters["aot_autograd"]["total"]
     return f"{count} compiles, for stock's 1", count <= 2
 
 

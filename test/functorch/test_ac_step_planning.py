@@ -7,7 +7,7 @@ from torch._functorch._activation_checkpointing.plan.choosing import plan_step
 from torch._functorch._activation_checkpointing.plan.measured import (
     MeasuredStep,
     Moment,
-    Sample,
+    Outside,
 )
 from torch._functorch._activation_checkpointing.plan.planning import (
     Evidence,
@@ -30,7 +30,7 @@ def four_blocks(outside=100, frontier=BLOCK, resident=60):
     for waiting in range(4):
         for in_backward in (False, True):
             moment = Moment((("block", waiting),), "block", in_backward)
-            step.add(moment, Sample(outside, graph="block"))
+            step.moments[moment] = Outside(outside)
     return Evidence([step], {"block": frontier}, resident)
 
 
@@ -49,10 +49,6 @@ class TestStepPlanning(TestCase):
     def test_growth_since_the_measurement_takes_room(self):
         self.assertEqual(self.chosen(four_blocks(resident=61), 190), (5, 131))
 
-    def test_eager_memory_grows_with_the_batch(self):
-        larger = four_blocks(frontier=BLOCK._replace(load=1.5))
-        self.assertEqual(self.chosen(larger, 0), (0, 130))
-
     def test_the_pager_gets_what_the_lowest_plan_leaves(self):
         evidence = four_blocks()._replace(seconds_per_byte=10)
         self.assertEqual(plan_step(evidence, 110).moved(), 0)
@@ -69,7 +65,7 @@ class TestStepPlanning(TestCase):
 
     def test_an_optimizer_steps_whole_only_where_there_is_room(self):
         evidence = four_blocks()
-        evidence.steps[0].add(Moment(), Sample(105, if_whole=100))
+        evidence.steps[0].moments[Moment()] = Outside(105, optional=100)
         got = [plan_step(evidence, target) for target in (110, 300)]
         self.assertEqual(
             [(p.peak(), p.freed_by_pieces()) for p in got], [(110, 95), (205, 0)]

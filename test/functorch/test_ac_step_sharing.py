@@ -3,18 +3,14 @@ import itertools
 import random
 
 from torch._functorch._activation_checkpointing.memory_model.plan import Footprint, Plan
-from torch._functorch._activation_checkpointing.plan.measured import Moment
-from torch._functorch._activation_checkpointing.plan.sharing import (
-    Outside,
-    Share,
-    Sharing,
-)
+from torch._functorch._activation_checkpointing.plan.measured import Moment, Outside
+from torch._functorch._activation_checkpointing.plan.sharing import Share, Sharing
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
-def choice(held, time, transient=10, **fields):
+def choice(held, time, transient=10):
     footprint = Footprint(held + transient, held, held + transient)
-    return Share(Plan(frozenset(), footprint, time, **fields))
+    return Share(Plan(frozenset(), footprint, time))
 
 
 def in_a_row(graphs, base=100):
@@ -73,13 +69,6 @@ class TestSharing(TestCase):
         sharing = Sharing(moments, {graph: options[graph][0] for graph in "ab"}, 160)
         sharing.spend(options, {"a": 1, "b": 1})
         self.assertEqual([c.time for c in sharing.shares.values()], [1, 1])
-
-    def test_the_models_error_is_added_to_estimates_only(self):
-        moments = {Moment((), "a"): Outside(100, model_error=7)}
-        sharing = Sharing(moments, {"a": choice(0, 1, is_exact=False)}, 200)
-        self.assertEqual(sharing.peak(), 117)
-        sharing.choose("a", choice(0, 1))
-        self.assertEqual(sharing.peak(), 110)
 
     def test_it_always_fits_and_comes_near_the_optimum(self):
         rng, gaps = random.Random(0), []

@@ -5,6 +5,7 @@ import gc
 import logging
 import random
 import re
+import sysconfig
 from pathlib import Path
 
 import torch
@@ -170,7 +171,7 @@ class Training:
 
 
 def compiles():
-    return counters["aot_autograd"]["total"] + counters["aot_autograd"]["cut_again"]
+    return counters["aot_autograd"]["total"]
 
 
 def set_limit(limit, **settings):
@@ -233,6 +234,7 @@ def the_same_under_a_limit(device, script, limit, has_to_move=True):
 def extension():
     root = (Path(torch.__file__).parent / "lib").resolve().parent
     flags = ["-std=c++20", f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
+    flags += f"-I{sysconfig.get_path('include')}", "-ltorch_python"
     return ctypes.PyDLL(built(Path(__file__).with_name("extension.cpp"), "c++", flags))
 
 

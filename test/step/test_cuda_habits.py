@@ -153,3 +153,14 @@ def test_inductor_uses_no_cuda_graphs(device):
         torch._TorchCompileInductorWrapper("reduce-overhead", None, None)(None, [])
     assert not compile_fx.call_args.kwargs["config_patches"]["triton.cudagraphs"]
     assert "CUDA graphs off" in messages[-1]
+
+
+@pytest.mark.only_on("cpu")
+def test_dlpacks_table_of_c_functions_is_hidden_under_a_limit(device):
+    """With it, a library would take addresses with no call that the pager sees."""
+    name = "__dlpack_c_exchange_api__"
+    table = getattr(torch.Tensor, name, None)
+    set_limit("1GiB")
+    assert not hasattr(torch.Tensor, name)
+    set_limit(None)
+    assert getattr(torch.Tensor, name, None) is table

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 import tempfile
 from typing import NamedTuple
 
@@ -38,29 +37,20 @@ class Run(NamedTuple):
     hits: int
     messages: list
 
-    @property
-    def is_inherited(self):
-        return any("the run before" in message for message in self.messages)
 
-
-def as_a_job(folder, script, arguments, device):
-    """Runs in a process of its own, as ``python train.py ARGUMENTS`` would."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "cache")
+def as_a_job(folder, script, device):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     config._config["enable_autograd_cache"].env_value_force = True
-    sys.modules["__main__"].__file__ = str(folder / "train.py")
-    sys.argv = ["train.py", *arguments]
     return script(device)
 
 
 @pytest.fixture
 def job(tmp_path):
-    (tmp_path / "train.py").write_text("print(os.environ['VIEWS'])")
-
-    def run(script, *arguments, on="sim", **options):
+    def run(script, on="sim", cache="cache", **options):
         if reason := why_unavailable(on):
             pytest.skip(reason)
         script = functools.partial(script, **options)
-        function = functools.partial(as_a_job, tmp_path, script, arguments)
+        function = functools.partial(as_a_job, tmp_path / cache, script)
         return run_isolated(function, on, ["pytest", "quick_kernels"])
 
     return run
@@ -96,24 +86,30 @@ def assert_same_training(again, first):
 )
 def test_a_restart_runs_the_settled_plan_at_once(job, on, options):
     first, again = (job(train, on=on, **options) for _ in range(2))
-    assert not first.is_inherited and first.peaks[1] < 0.85 * first.peaks[-1]
-    assert again.is_inherited and again.hits == again.compiles
+    assert first.peaks[1] < 0.85 * first.peaks[-1]
+    assert again.hits == again.compiles
     assert again.peaks[0] > 0.85 * first.peaks[-1]  # it lacks the optimizer's state
     assert again.peaks[-1] == pytest.approx(first.peaks[-1], rel=0.01)
     assert_same_training(again, first)
 
 
-def test_sizes_that_varied_are_dynamic_from_the_first_step(job):
-    first = job(train, layout=whole, rows=(1000, 900, 1024, 950, 980))
-    again = job(train, "--resume", "step-5", layout=whole, rows=(970, 1010, 1024))
-    assert (first.compiles, again.compiles, again.hits) == (3, 1, 1)
-    assert again.is_inherited and complaints(again.messages) == []
+def with_a_job_id(training):
+    """Dynamo then remembers which sizes vary, and makes no static graph again."""
+    torch.compiler.config.job_id = "restarts"
+
+
+@pytest.mark.parametrize("prepare, static", [(None, 1), (with_a_job_id, 0)])
+def test_a_graph_with_dynamic_sizes_resumes_its_share(job, prepare, static):
+    run = functools.partial(job, train, layout=whole, prepare=prepare)
+    first, again = run(rows=(1000, 900, 1024, 950, 980)), run(rows=(970, 1010, 1024))
+    assert (first.compiles, again.compiles, again.hits) == (3, 1 + static, 1)
+    assert again.peaks[1] > 0.9 * first.peaks[-1] and complaints(again.messages) == []
 
 
 def test_a_batch_past_the_plan_needs_no_other_compile(job):
     rows = 1000, 900, 1024, 950, 980, 1100, 990, 1120, 940
     first, again = (job(train, layout=one_by_one, rows=rows) for _ in range(2))
-    assert again.is_inherited and again.hits == again.compiles == 1
+    assert again.hits == again.compiles == 2
     assert_same_training(again, first)
 
 
@@ -153,48 +149,32 @@ def with_wider_blocks(training):
 def test_a_plan_that_no_longer_fits_is_made_anew(job, change):
     job(train)
     changed = {"rows": (1024,) * 5, **change}
-    stale, fresh = job(train, **changed), job(train, "--another-job", **changed)
-    assert not stale.is_inherited and "planned a peak" in "".join(stale.messages)
+    stale, fresh = job(train, **changed), job(train, cache="empty", **changed)
+    assert "planned a peak" in "".join(stale.messages)
     assert stale.peaks[-1] == pytest.approx(fresh.peaks[-1], rel=0.02)
     assert_same_training(stale, fresh)
 
 
-def reading(path, device, views="1", **options):
-    os.environ["VIEWS"] = views
-    sys.path.insert(0, str(path))
-    __import__("helper")
-    return train(device, **options)
+def with_moves_off(training):
+    config.step_memory_offload = False
 
 
-def test_what_counts_as_the_same_job(job, tmp_path):
-    """Each of these could change what eager code takes between two compiled calls."""
-    helper, settings = tmp_path / "helper.py", tmp_path / "settings.yaml"
-    helper.write_text("")
-    settings.write_text("views: 1")
-
-    def is_inherited(*arguments, **options):
-        script = functools.partial(reading, tmp_path)
-        run = job(script, "--config", str(settings), *arguments, **options)
-        return run.is_inherited
-
-    assert not is_inherited("--out", "runs/1")
-    assert is_inherited("--out", "runs/2", "--resume_from_checkpoint=last")
-    assert not is_inherited("--out", "runs/1", views="2")
-    helper.write_text("VIEWS = 2")
-    assert not is_inherited("--out", "runs/1")
-    settings.write_text("views: 2")
-    assert not is_inherited("--out", "runs/1")
+@pytest.mark.parametrize("change", [{"limit": 2800 * KIB}, {"prepare": with_moves_off}])
+def test_a_share_is_not_resumed_where_it_may_not_fit(job, change):
+    first, again = job(train), job(train, **change)
+    assert again.peaks[1] == pytest.approx(first.peaks[1], rel=0.05)
+    assert again.peaks[1] < 0.85 * first.peaks[-1]
 
 
 def test_damaged_files_are_misses(job, tmp_path):
     first = job(train)
     files = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
-    assert {"aotautograd", "step_memory"} <= {n for f in files for n in f.parts}
+    assert any("aotautograd" in file.parts for file in files)
     for file in files:  # an entry that still loads, and would compute something else
         data = file.read_bytes()
         file.write_bytes(data.replace(b"aten.add.", b"aten.sub.") + b"\0")
     again = job(train)
-    assert not again.is_inherited and again.hits == 0
+    assert again.hits == 0
     assert_same_training(again, first)
 
 

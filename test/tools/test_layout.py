@@ -74,7 +74,7 @@ UNITS = {
 }
 # The pager's modules, from the bottom up. None imports from its own row or a later one.
 PAGER = (
-    "errors swap",
+    "errors generators swap",
     "host",
     "pages link",
     "addresses allocator clock ledger",
@@ -152,7 +152,7 @@ def test_only_the_hooks_reach_into_dynamo():
     for file in FILES:
         text = file.read_text("utf-8")
         if re.search(r"_dynamo\.(config|eval_frame|guards)|register_optimizer", text):
-            assert part(file) == "hooks" or file.stem == "unseen", file
+            assert part(file) == "hooks" or part(file) == "session", file
 
 
 def test_models_searches_and_step_plans_know_nothing_of_torch():

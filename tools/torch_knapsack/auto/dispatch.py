@@ -13,8 +13,7 @@ from torch._functorch._activation_checkpointing.memory.mode import (
     deferrers,
     hidden_from_dynamo,
 )
-from torch._functorch._activation_checkpointing.session.session import listed
-from torch._functorch._activation_checkpointing.session.unseen import wrapped
+from torch._functorch._activation_checkpointing.session.wrapping import listed, wrapped
 
 from .blocks import Blocks
 from .deferred import handing_out

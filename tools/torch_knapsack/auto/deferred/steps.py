@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, Tensor, UntypedStorage
 from torch._functorch._activation_checkpointing.memory.ops import facts_of
-from torch._functorch._activation_checkpointing.memory.pages import Place
 from torch._functorch._activation_checkpointing.units.tape.buffers import (
     copy_of,
     layout_of,
@@ -49,9 +48,7 @@ class Leaf:
         self.is_parameter, pager = False, pager_of(tensor.device)
         for page in pager.pages_of([tensor]) if pager else ():
             self.is_parameter = page.is_a_weight
-            # A parameter in foreign memory is in a checkpoint's mapped file.
-            is_own = page.place is not Place.FOREIGN or self.is_parameter
-            if is_own and not (page.is_fixed or page.pins):
+            if not page.can_change_unseen:
                 page.watch(weakref.ref(self))
                 return
         self()  # a write could go unseen

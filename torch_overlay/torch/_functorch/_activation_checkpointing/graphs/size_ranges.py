@@ -81,20 +81,6 @@ class SizeRange:
             if not expr.free_symbols <= self._fixed:
                 self.current.require(sympy.Le(expr, int(sizes.of(expr) * (1 + growth))))
 
-    def _beyond(self, sizes: Sizes) -> list[sympy.Expr]:
-        """The expressions that are larger in the current call than at ``sizes``."""
-        totals = bytes_by_growth(self._graph, sizes)
-        return [expr for expr in totals if self.current.of(expr) > sizes.of(expr)]
-
-    def is_within(self, sizes: Sizes) -> bool:
-        return not self._beyond(sizes)
-
-    def guard_beyond(self, sizes: Sizes) -> None:
-        """Guard against calls within ``sizes``, which have a plan of their own."""
-        expr = self._beyond(sizes)[0]
-        if not expr.free_symbols <= self._fixed:
-            self.current.require(sympy.Gt(expr, sizes.of(expr)))
-
     def guard_below(self) -> None:
         """Guard against batches under half this size, which can recompute less."""
         totals = bytes_by_growth(self._graph, self.current)

@@ -6,7 +6,10 @@ to the cache. The cache then checks their guards, as ever.
 """
 
 import contextlib
+import functools
 import os
+import stat
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,11 +24,11 @@ from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 
 from ..graphs.autograd_nodes import in_backward
 from ..graphs.joint import compiling_with_inductor
-from ..units.compiled.request import CompileRecord, current_request, StepRequest
+from ..units.compiled.request import current_request, StepRequest
 from ..units.compiled.reuse import reuse, suits
+from ..warn import warn_once
 from .dynamo import in_compiled_autograd
 from .eager_code import make_loadable
-from .restart import caches_are_on
 
 
 _OWN_NAMESPACES = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
@@ -54,7 +57,7 @@ def kernel_environment() -> object:
 
 
 def _is_self_contained(module: GraphModule) -> bool:
-    """The key has neither a custom op's backward formula, nor a constant's values."""
+    """False with a custom op or a constant, whose backward or values the key lacks."""
     for part in module.modules():
         if not isinstance(part, GraphModule):
             return False
@@ -69,7 +72,7 @@ def _is_self_contained(module: GraphModule) -> bool:
 
 
 def _has_plain_inputs(args: Sequence[object]) -> bool:
-    """The key has neither a subclass's code, nor which inputs share their memory."""
+    """False for subclasses and for inputs that share memory, which the key misses."""
     tensors = [arg for arg in args if not isinstance(arg, (int, torch.SymInt))]
     if any(type(t) is not FakeTensor or t.layout != torch.strided for t in tensors):
         return False
@@ -78,7 +81,10 @@ def _has_plain_inputs(args: Sequence[object]) -> bool:
 
 
 def _has_plain_sizes() -> bool:
-    """An entry's guards leave out floats, and could narrow a ``mark_dynamic`` range."""
+    """False with a symbolic float or a ``mark_dynamic`` range.
+
+    An entry's guards leave out the first, and could narrow the second.
+    """
     env: Any = getattr(detect_fake_mode(), "shape_env", None)
     if env is None:
         return False
@@ -90,29 +96,44 @@ def _has_plain_sizes() -> bool:
     )
 
 
-def is_plain(fake_args: Sequence[object]) -> bool:
-    """Whether it is a graph with a backward, whose compile can be used again."""
+@functools.cache
+def _leave_an_unsafe_folder() -> object:
+    """Cache in a temporary folder if other users can write to the default one.
+
+    The cache holds pickles and code. Returns the folder, which has to stay alive.
+    """
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    if os.name != "posix" or (folder := cache_dir()) != default_cache_dir():
+        return None
+    found = os.stat(folder)
+    if found.st_uid == os.getuid() and not found.st_mode & stat.S_IWOTH:
+        return None
+    warn_once(
+        f"Other users can write to {folder}, so this run caches its compiles in a "
+        "temporary folder. Set TORCHINDUCTOR_CACHE_DIR to one of your own."
+    )
+    own = tempfile.TemporaryDirectory(prefix="torchinductor-")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = own.name
+    return own
+
+
+def may_use_the_cache(module: object, fake_args: Sequence[object]) -> bool:
+    """Whether caching is on, and the cache's key says all about this training graph."""
+    _leave_an_unsafe_folder()
     dynamo = torch._dynamo.config
     return (
-        torch.is_grad_enabled()
+        config.enable_autograd_cache
+        and not torch.compiler.config.force_disable_caches
+        and config.activation_memory_report_dir is None  # a report needs the planner
+        and torch.is_grad_enabled()
         and not (in_backward() or in_compiled_autograd() or dynamo.compiled_autograd)
         and not (config.bundled_autograd_cache or dynamo.caching_precompile)
         and _has_plain_inputs(fake_args)
         and _has_plain_sizes()
+        and isinstance(module, GraphModule)
+        and _is_self_contained(module)
     )
-
-
-def may_use_the_cache(module: object) -> bool:
-    """For a graph that ``is_plain``."""
-    is_graph = isinstance(module, GraphModule)
-    return caches_are_on() and is_graph and _is_self_contained(module)  # type: ignore[arg-type]
-
-
-def start_record(request: StepRequest, metadata: Any) -> None:
-    """The graph has been traced. The cache will pickle ``metadata`` with its code."""
-    request.offered = None
-    if request.may_use_the_cache:
-        request.record = metadata.step_record = CompileRecord(request.environment)
 
 
 def _tidy(folder: str) -> None:
@@ -127,7 +148,7 @@ def _tidy(folder: str) -> None:
 
 
 def suitable_entries(candidates: Iterable[Any], folder: str) -> Iterator[Any]:
-    """Each of the cache's ``candidates`` starts with an entry, and then its bytes."""
+    """Yield the ``candidates`` that suit the step. Each is (entry, its bytes, ...)."""
     from torch._inductor.codecache import sha256_hash
 
     if (request := current_request.get()) is None:
@@ -140,17 +161,14 @@ def suitable_entries(candidates: Iterable[Any], folder: str) -> Iterator[Any]:
     for candidate in candidates:
         entry, content, *_ = candidate
         record: Any = getattr(entry.runtime_metadata, "step_record", None)
-        is_whole = Path(folder, sha256_hash(content)).exists()
-        is_ours = record and record.environment == request.environment
-        if is_whole and is_ours and record.compile is not None:
-            found.append((record, candidate))
-    for record, candidate in sorted(found, key=lambda pair: pair[0].compile.plan.time):
+        file = Path(folder, sha256_hash(content))
+        if record and record.compile and record.environment == request.environment:
+            with contextlib.suppress(OSError):  # ``_tidy`` has removed it
+                found.append((file.stat().st_mtime_ns, record, candidate))
+    # The newest first, which for a restart is the share that the last run ended with.
+    for _, record, candidate in sorted(found, key=lambda row: row[0], reverse=True):
         if (controller := request.controller_for(record.facts.device)) is not None:
             graph = request.join(controller, record.facts)
-            # Until a backward has run, it is not known whether the graph is retained.
-            donates = candidate[0].runtime_metadata.bw_donated_idxs
-            if donates and not controller.plans.history.steps:
-                continue
             if suits(controller, graph, record.compile):
                 request.offered = record
                 make_loadable(candidate[0])

@@ -10,14 +10,14 @@ from ..warn import warn_once
 
 
 def guard_on(compile: Compile) -> None:
-    """The frame that is being compiled will run only while ``compile`` takes calls."""
+    """The frame that is being compiled will run only while ``compile`` is current."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, GlobalSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     output = InstructionTranslator.current_tx().output
     name = output.install_global_by_id("__step_memory_plan", compile)
-    source = AttrSource(GlobalSource(name), "takes_calls")
+    source = AttrSource(GlobalSource(name), "is_current")
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
@@ -39,8 +39,7 @@ def _copies(graph: StepGraph) -> int:
     if the coming recompile is ours.
     """
     is_ours = not any(compile.is_current for compile in graph.compiles)
-    entries = set(graph.compiles) - {compile.guest for compile in graph.compiles}
-    return len({(c.plan, c.has_share) for c in entries}) + is_ours
+    return len({(c.plan, c.has_share) for c in graph.compiles}) + is_ours
 
 
 def allows_recompile(

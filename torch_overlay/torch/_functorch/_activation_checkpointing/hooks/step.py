@@ -1,5 +1,6 @@
 """Give the session a controller for its compiled graphs, and join that to Dynamo."""
 
+import functools
 import weakref
 
 import torch
@@ -7,16 +8,20 @@ from torch._functorch import config
 from torch._guards import CompileContext
 
 from ..session import session as sessions
-from ..session.session import listed, Session
+from ..session.session import Session
+from ..session.wrapping import listed
 from ..units.compiled.controller import Controller
 from ..units.compiled.hand_over import abandon_backward
 from .calls import is_being_traced
 from .dynamo import allows_recompile, in_compiled_autograd, may_recompile
-from .garbage import compile_garbage
-from .restart import read_step_settings, this_restart
 from .waiting import CompileClock
 
 
+_SETTINGS = (
+    *("step_memory_limit", "step_memory_reserve", "step_memory_offload"),
+    *("activation_memory_report_dir", "activation_memory_report_step"),
+    *("activation_memory_slicing", "activation_memory_budget_runtime_estimator"),
+)
 # The config as it was when the controller was made, for the backward's own thread.
 settings: dict[str, object] = {}
 # The compiles that the controller has seen, by id. An id that comes back with another
@@ -41,7 +46,6 @@ clock = CompileClock(_purpose)
 
 def _before_guards() -> None:
     if (controller := current()) is not None and not is_being_traced():
-        compile_garbage.collect()
         controller.before_guards(may_recompile())
 
 
@@ -57,12 +61,11 @@ def _join(session: Session) -> None:
         (torch.autograd.graph._backward_error_hooks, lambda _: abandon_backward()),
     ):
         session.undo.enter_context(listed(hooks, hook))
-    session.undo.callback(compile_garbage.collect)
     _joined.add(session)
 
 
 def controller_for(device: torch.device) -> Controller | None:
-    """None for a graph on the CPU, or on a second accelerator, beside the step's."""
+    """The session's controller; None if the step trains on another device."""
     session = sessions.current()
     if session is None or (pager := session.pagers.training_on(device)) is None:
         return None
@@ -72,23 +75,14 @@ def controller_for(device: torch.device) -> Controller | None:
         return known if known.pager is pager else None
     _compile_ids.clear()
     _compile_ids[name] = context
-    settings.update(read_step_settings())
-    session.set_planner(controller := Controller(pager, session.end_step_if_due))
+    settings.update({name: getattr(config, name) for name in _SETTINGS})
+    report = functools.partial(session.report, pager)
+    session.set_planner(
+        controller := Controller(pager, session.end_step_if_due, report)
+    )
     controller.uses_compiled_autograd = (
         torch._dynamo.config.compiled_autograd or in_compiled_autograd()
     )
-    controller.plans.listeners.append(lambda: session.report(pager))
-    if controller.has_limit:
-        this_restart().hand_to(controller)
     if session not in _joined:
         _join(session)
-    compile_garbage.watch()
     return controller
-
-
-def retains_graphs() -> bool:
-    """Whether a backward has kept its graph, in this run or in the one before."""
-    if (controller := current()) is not None:
-        return controller.retains_graphs
-    earlier = config.step_memory_limit is not None and this_restart().earlier
-    return bool(earlier and earlier.retains_graphs)

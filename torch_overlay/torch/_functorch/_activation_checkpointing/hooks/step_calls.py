@@ -21,10 +21,9 @@ from .calls import (
     SavingMode,
 )
 from .dynamo import in_compiled_autograd
-from .garbage import compile_garbage
 
 
-def size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeValues]:
+def _size_reader(fake_args: Sequence[object]) -> Callable[[Sequence[Any]], SizeValues]:
     """A function from a call's arguments to the values of its graph's symbols."""
     # For each symbol, an argument that holds it, and the dimension if that is a tensor.
     places: dict[sympy.Symbol, tuple[int, int | None]] = {}
@@ -61,13 +60,12 @@ def watching_training(
     controller: Controller,
     compile: Compile,
 ) -> BoxedFunction:
-    read_sizes = size_reader(fake_args)
+    read_sizes = _size_reader(fake_args)
 
     @functools.wraps(compiled)
     def run(args: list[Any]) -> Sequence[Any]:
         if is_being_traced():
             return compiled(args)
-        compile_garbage.collect()
         given, saving = read_sizes(args), SavingMode.current()
         sizes = {symbol: given.get(symbol, n) for symbol, n in compile.sizes.items()}
         is_checkpointed = saving is SavingMode.CHECKPOINT
@@ -82,8 +80,6 @@ def watching_training(
             raise
 
         def on_event(event: BackwardEvent, tensors: Sequence[Any]) -> None:
-            if event != "dropped":  # which may come from inside a collection
-                compile_garbage.collect()  # of frames with no graph, or of the backward
             if event == "backward":
                 controller.uses_compiled_autograd |= in_compiled_autograd()
             controller.mark(event, call, tensors)
@@ -94,17 +90,5 @@ def watching_training(
         call.node = None if node is None else weakref.ref(node)
         controller.mark("returned", call, results)
         return results
-
-    return run
-
-
-def collecting_garbage(compiled: BoxedFunction) -> BoxedFunction:
-    """For a graph with no backward, whose calls the controller has no use for."""
-
-    @functools.wraps(compiled)
-    def run(args: list[Any]) -> Sequence[Any]:
-        if not is_being_traced():
-            compile_garbage.collect()
-        return compiled(args)
 
     return run

@@ -5,7 +5,10 @@ only blocks that were allocated while a profiler was on.
 """
 
 import functools
+import itertools
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._C._profiler import _ExperimentalConfig, ProfilerConfig, ProfilerState
@@ -25,12 +28,7 @@ def _spend_the_first_warning() -> None:
         del block
         os.dup2(stderr, 2)
     os.close(stderr)
-    stop_recording()
-
-
-def start_recording() -> None:
-    _spend_the_first_warning()
-    _enable()
+    torch.autograd._disable_profiler_legacy()
 
 
 def _enable() -> None:
@@ -39,13 +37,16 @@ def _enable() -> None:
     torch.autograd._enable_profiler_legacy(config)
 
 
-def stop_recording() -> list[int | str]:
-    """The events in order: a block's bytes (negative if freed), or a range's name."""
-    threads = torch.autograd._disable_profiler_legacy()
-    events = [e for thread in threads for e in thread if e.kind() != "pop"]
-    if len(threads) > 1:
+def cpu_peak_of(run: Callable[[], Any]) -> tuple[Any, int, int]:
+    """What ``run`` returns, the most bytes that it added, and those that it kept."""
+    _spend_the_first_warning()
+    _enable()
+    try:
+        result = run()
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    events = [e for thread in threads for e in thread if e.kind() == "memory_alloc"]
+    if events and len(threads) > 1:
         events.sort(key=events[0].cpu_elapsed_us)
-    return [
-        event.cpu_memory_usage() if event.kind() == "memory_alloc" else event.name()
-        for event in events
-    ]
+    changes = [event.cpu_memory_usage() for event in events]
+    return result, max(itertools.accumulate(changes, initial=0)), sum(changes)

@@ -6,7 +6,6 @@ compiler's modes, and no profiler of the user's, is active.
 """
 
 import functools
-import itertools
 import logging
 import os
 import re
@@ -23,7 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..graphs.nodes import is_collective
 from ..graphs.sizes import TensorSpec
 from .calls import KernelCall, UNKNOWN
-from .cpu_events import start_recording, stop_recording
+from .cpu_events import cpu_peak_of
 
 
 log = logging.getLogger(__name__)
@@ -129,29 +128,15 @@ def _isolated(call: KernelCall, measure: Callable[[Callable[[], Any]], Any]) -> 
         return None
 
 
-def _cpu_memory(kernel: Callable[[], Any]) -> tuple[int, int, Any]:
-    start_recording()
-    try:
-        results = kernel()
-    finally:
-        changes = [event for event in stop_recording() if isinstance(event, int)]
-    return max(itertools.accumulate(changes, initial=0)), sum(changes), results
-
-
-def _accelerator_memory(kernel: Callable[[], Any], device: Any) -> tuple[int, int, Any]:
-    kernel()  # a library may tune itself, or keep a workspace, on its first call
-    results, peak, kept = peak_of(kernel, device.index or 0)
-    return peak, kept, results
-
-
 def probe_memory(call: KernelCall) -> Usage | None:
     device = call.device()
 
     def measure(kernel: Callable[[], Any]) -> Usage:
         if device.type == "cpu":
-            peak, kept, results = _cpu_memory(kernel)
+            results, peak, kept = cpu_peak_of(kernel)
         else:
-            peak, kept, results = _accelerator_memory(kernel, device)
+            kernel()  # a first call may tune the kernel, or keep a workspace
+            results, peak, kept = peak_of(kernel, device.index or 0)
         tensors = [t for t in pytree.tree_leaves(results) if torch.is_tensor(t)]
         stored = min(sum(t.untyped_storage().nbytes() for t in tensors), kept)
         expected = sum(spec.nbytes for spec in call.outputs())

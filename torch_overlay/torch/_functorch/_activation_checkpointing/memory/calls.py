@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import overflow
 from .errors import is_out_of_memory
+from .generators import GeneratorState
 from .kernels import run_plainly, run_under, with_workspace
 from .ledger import is_dense, storage_of
 from .ops import Facts, needs_of, tensors_in, written_by
@@ -171,19 +172,9 @@ class OpCall:
                 return None
             steps += [functools.partial(t.copy_, t.clone()) for t in written]
         if facts.is_random:
-            given = (*self.args, *self.kwargs.values())
-            generators = [g for g in given if isinstance(g, torch.Generator)]
-            if pager.device.type == "cpu":
-                generators.append(torch.default_generator)
-            else:
-                backend = torch.get_device_module(pager.device)
-                state = backend.get_rng_state(pager.device)
-                steps.append(
-                    functools.partial(backend.set_rng_state, state, pager.device)
-                )
-            # Unlike ``get_state``, a clone takes no room in a CPU's tensors.
-            for own, old in ((g, g.clone_state()) for g in generators):
-                steps.append(functools.partial(_set_back, own, old))
+            # A custom op may draw from the device's generator beside its own.
+            for given in (), (*self.args, *self.kwargs.values()):
+                steps.append(GeneratorState(pager.device, given).restore)
 
         def undo() -> None:
             for step in steps:
@@ -404,10 +395,6 @@ class OpCall:
                 with pager.lock:
                     pager.promised -= self.promised
             self._unpin()
-
-
-def _set_back(generator: torch.Generator, clone: torch.Generator) -> None:
-    generator.set_state(clone.get_state())
 
 
 def _nothing() -> None:

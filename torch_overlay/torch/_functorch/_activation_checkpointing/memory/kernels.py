@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch._C._profiler import ActiveProfilerType
 from torch._ops import OpOverload
 from torch.accelerator._peaks import peak_of
 
-from ..kernels.cpu_events import start_recording, stop_recording
+from ..kernels.cpu_events import cpu_peak_of
 from .ops import backend_key, Facts, facts_of, has_kernel
 
 
@@ -118,12 +117,8 @@ def with_workspace(
     """
     if device.type != "cpu":
         result, peak, kept = peak_of(run, device.index)
-        return result, peak - max(kept, 0)
-    if torch._C._autograd._profiler_type() != ActiveProfilerType.NONE:
+    elif torch._C._autograd._profiler_type() == ActiveProfilerType.NONE:
+        result, peak, kept = cpu_peak_of(run)
+    else:
         return run(), None
-    start_recording()
-    try:
-        result = run()
-    finally:
-        changes = [event for event in stop_recording() if isinstance(event, int)]
-    return result, max(itertools.accumulate(changes, initial=0)) - max(sum(changes), 0)
+    return result, peak - max(kept, 0)

@@ -11,14 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+    TorchDispatchMode,
+)
 
 from .addresses import leases
 from .calls import OpCall
+from .generators import draws
 from .kernels import run_plainly, run_under, with_numbers_as_tensors
 from .ledger import has_plain_dispatch, is_dense, storage_of
 from .limits import Policy
-from .ops import draws, Facts, facts_of, needs_of, tensors_in, written_by
+from .ops import Facts, facts_of, needs_of, tensors_in, written_by
 from .overflow import in_halves
 from .pager import Pager, this_thread
 from .pages import Place
@@ -29,6 +34,11 @@ CPU = torch.device("cpu")
 _FOREACH_SHARE = 1 / 16
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 _RECORD_STREAM = torch.ops.aten.record_stream.default
+_SPARSE_PARTS = {
+    torch.sparse_coo: "_values _indices",
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), "values col_indices"),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), "values row_indices"),
+}
 _UNLOCKED = contextlib.nullcontext()
 # Each may return a stand-in for the result of an ``OpCall``, or else NotImplemented. It
 # is asked only if the result takes this share of the target.
@@ -214,11 +224,16 @@ class PagingMode(TorchDispatchMode):
             for lifted in pager.pages_of(tensors):
                 if lifted.place is Place.FOREIGN:  # ``from_numpy`` has made it
                     lifted.is_fixed = True
-        for tensor in written_by(facts, args, kwargs) if facts.written else ():
-            page = pager.ledger.pages.get(id(storage_of(tensor)))
-            if page is not None and page.watchers:
-                with self.again():
-                    page.before_write()
+        if facts.written or facts.keeps_addresses:
+            # A collective's schema does not say which of its operands it writes.
+            written = (
+                tensors if facts.keeps_addresses else written_by(facts, args, kwargs)
+            )
+            for tensor in (part for whole in written for part in _dense_parts(whole)):
+                page = pager.ledger.pages.get(id(storage_of(tensor)))
+                if page is not None and page.watchers:
+                    with self.again():
+                        page.before_write()
         if leases.launching:
             leases.launching = []
         if leases.held:
@@ -257,6 +272,21 @@ class PagingMode(TorchDispatchMode):
             if is_traced or pagers is None or (facts := facts_of(op)).is_view:
                 return op(*args, **kwargs)
             return self._run(pagers, op, facts, args, kwargs)
+
+
+@contextlib.contextmanager
+def without_the_scripts_modes() -> Iterator[None]:
+    """For ops that the script has not asked for. A FLOP counter must not count them."""
+    with contextlib.ExitStack() as stack:
+        while not isinstance(_get_current_dispatch_mode(), PagingMode | None):
+            stack.enter_context(_pop_mode_temporarily())
+        yield
+
+
+def _dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensor itself, or if it is sparse, the tensors that hold its data."""
+    names = _SPARSE_PARTS.get(tensor.layout)
+    return [tensor] if names is None else [getattr(tensor, n)() for n in names.split()]
 
 
 def _bring_back(pagers: Pagers, tensor: Tensor) -> None:

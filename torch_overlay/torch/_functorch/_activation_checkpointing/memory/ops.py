@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import re
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,10 +37,6 @@ _BATCH_NORM = re.compile(
     r"(native|cudnn|miopen)_batch_norm$|batch_norm_(gather|update)"
 )
 _MOST_SIGNATURES = 2**15
-
-# Each random op runs under this lock, so that whoever holds it can set a generator back
-# without another thread drawing from that meanwhile.
-draws = threading.RLock()
 
 
 class Facts(NamedTuple):

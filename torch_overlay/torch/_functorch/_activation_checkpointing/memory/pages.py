@@ -83,6 +83,15 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     def is_a_weight(self) -> bool:
         return self.kind is Kind.PARAMETERS or self.is_from_weights
 
+    @property
+    def can_change_unseen(self) -> bool:
+        """Whether something that has its address could write with no ``before_write``.
+
+        A parameter in foreign memory is in a checkpoint's mapped file, which is safe.
+        """
+        is_foreign = self.place is Place.FOREIGN and not self.is_a_weight
+        return is_foreign or self.is_fixed or self.pins > 0
+
     def watch(self, watcher: Watcher) -> None:
         alive = [other for other in self.watchers or () if other() is not None]
         self.watchers = [*alive, watcher]

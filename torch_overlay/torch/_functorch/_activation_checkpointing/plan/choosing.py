@@ -11,7 +11,7 @@ from .sharing import Share
 
 
 # A recompile has to save at least this share of the graphs' time.
-_LEAST_GAIN = 0.002
+_LEAST_GAIN = 0.01
 # The price of paging is rough, so paging that is not needed has to save this much.
 _LEAST_GAIN_OF_PAGING = 0.03
 _TRIES = 8
@@ -50,6 +50,8 @@ def plan_step(evidence: Evidence, target: int) -> StepPlan:
     sizes = {
         least.paged + (most - least.paged) * n // _TRIES for n in range(1, _TRIES + 1)
     }
+    # The graphs may already run a plan that pages, such as one from an earlier run.
+    sizes.add(running.sharing().peak_with_calls() - target)
     others = (
         running._replace(paged=size) for size in sorted(sizes) if size > least.paged
     )

@@ -8,13 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..memory_model.plan import Footprint, Plan
-from .measured import MeasuredStep, Moment
-from .sharing import Outside, Share, Sharing
-
-
-# Eager code's memory is scaled up from a smaller batch's by at most this. Beyond it,
-# the part that does not grow with the batch would be overstated too far.
-_MOST_SCALING = 2
+from .measured import keep_fullest, MeasuredStep, Moment, Outside
+from .sharing import Share, Sharing
 
 
 class Frontier(NamedTuple):
@@ -25,10 +20,7 @@ class Frontier(NamedTuple):
     running: Share
     # The plan of its first compile, if that could take some of its calls.
     first: Plan | None = None
-    load: float = 1
     forward_flops: float = 0
-    # The parameters' gradients among what is alive at its backward's peak.
-    gradients_at_peak: int = 0
 
 
 class Evidence(NamedTuple):
@@ -36,7 +28,7 @@ class Evidence(NamedTuple):
 
     steps: Sequence[MeasuredStep]
     frontiers: Mapping[str, Frontier]
-    # It may have changed since the steps were measured.
+    # The resident bytes to plan for. They may have changed since those steps.
     resident: int
     # What a byte adds to a step by being evicted and fetched. Infinite with moves off.
     seconds_per_byte: float = math.inf
@@ -55,10 +47,11 @@ class StepPlan(NamedTuple):
 
     def excess_of(self, graph: str) -> Callable[[Footprint], int]:
         """By how much a footprint is too large to stand for the graph's share."""
-        return self.sharing().excess(graph, True, self.shares[graph].mix)
+        excess, mix = self.sharing().excess(graph), self.shares[graph].mix
+        return lambda footprint: excess(footprint, mix)
 
     def peak(self) -> int:
-        """Its demand. An optimizer takes the room that there is, if it can use it."""
+        """The highest demand. An optimizer steps whole as far as the target allows."""
         updates = (min(o.size + o.optional, self.target) for o in self.moments.values())
         return max(self.sharing().peak(), max(updates, default=0))
 
@@ -68,7 +61,7 @@ class StepPlan(NamedTuple):
         return max(max(sizes, default=0) - max(self.target, self.sharing().peak()), 0)
 
     def time(self) -> float:
-        """Of the compiled calls."""
+        """The time of all the compiled calls of one step."""
         return sum(self.calls[g] * share.time for g, share in self.shares.items())
 
     def moved(self) -> int:
@@ -76,7 +69,7 @@ class StepPlan(NamedTuple):
         return max(self.sharing().peak() - self.target, 0)
 
     def paging_time(self, seconds_per_byte: float) -> float:
-        """Each micro-batch pages anew what its calls have no room for."""
+        """The time to page what the calls have no room for, in each micro-batch."""
         sharing = self.sharing()
         if (over := sharing.peak_with_calls() - self.target) <= 0:
             return 0
@@ -84,7 +77,7 @@ class StepPlan(NamedTuple):
         return over * seconds_per_byte * max(rounds, default=1)
 
     def share_redone(self, frontiers: Mapping[str, Frontier]) -> float:
-        """Of the compiled forward's FLOPs."""
+        """The share of the compiled forward's FLOPs that the backward runs again."""
         redone = total = 0.0
         for graph, share in self.shares.items():
             redone += self.calls[graph] * share.mean(lambda plan: plan.flops_redone)
@@ -98,25 +91,9 @@ def as_running(evidence: Evidence, target: int) -> StepPlan:
     calls: dict[str, int] = {}
     for step in evidence.steps:
         growth = evidence.resident - step.resident
-        for moment, samples in step.samples.items():
-            graphs = moment.graphs()
-            calls.update({g: max(calls.get(g, 1), step.calls[g]) for g in graphs})
-            for sample in samples:
-                size = sample.outside + growth
-                if sample.graph is not None and graphs:
-                    # One call may be small in a step that is not, as an expert's is.
-                    load = step.loads.get(sample.graph, sample.load)
-                    ratio = evidence.frontiers[sample.graph].load / load
-                    ratio = min(ratio, _MOST_SCALING)
-                    eager = max(sample.outside - step.resident - sample.gradients, 0)
-                    size += int(eager * (ratio - 1))
-                whole = size + sample.if_whole
-                new = Outside(size, sample.overrun, sample.gradients, sample.if_whole)
-                known = moments.get(moment, new)
-                error = max(known.model_error, new.model_error)
-                whole = max(whole, known.size + known.optional)
-                fuller = max(known, new)
-                optional = max(whole - fuller.size, 0)
-                moments[moment] = fuller._replace(model_error=error, optional=optional)
+        for moment, (size, optional) in step.moments.items():
+            keep_fullest(moments, moment, Outside(size + growth, optional))
+            for graph in moment.graphs():
+                calls[graph] = max(calls.get(graph, 1), step.calls[graph])
     shares = {graph: evidence.frontiers[graph].running for graph in calls}
     return StepPlan(target, shares, moments, calls)

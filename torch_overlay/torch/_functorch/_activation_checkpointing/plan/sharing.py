@@ -4,14 +4,13 @@ This is a multiple-choice knapsack with one capacity for each moment. It is solv
 greedily, by time saved per byte. Each graph fills what is left when it recompiles.
 """
 
-import bisect
 import heapq
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from ..memory_model.plan import Footprint, Plan
-from .measured import Moment
+from .measured import Moment, Outside
 
 
 class Mix(NamedTuple):
@@ -38,19 +37,8 @@ class Share(NamedTuple):
 
     @property
     def time(self) -> float:
-        """Of an average call."""
+        """The time of an average call."""
         return self.mean(lambda plan: plan.time)
-
-
-class Outside(NamedTuple):
-    """What is held at a moment beside the calls' own memory."""
-
-    size: int
-    # How far the running pass went over its forecast. Only a forecast is charged this.
-    model_error: int = 0
-    gradients: int = 0  # among ``size``
-    # What an optimizer adds to ``size`` if there is room for it to step whole.
-    optional: int = 0
 
 
 class _Role(NamedTuple):
@@ -76,7 +64,7 @@ class Sharing:
     def __init__(
         self, moments: Mapping[Moment, Outside], shares: Mapping[str, Share], limit: int
     ) -> None:
-        self._moments, self.shares, self._limit = moments, dict(shares), limit
+        self.shares, self._limit = dict(shares), limit
         self._roles: dict[str, dict[_Role, list[Moment]]] = {g: {} for g in shares}
         self._used = {moment: outside.size for moment, outside in moments.items()}
         for moment in moments:
@@ -88,17 +76,11 @@ class Sharing:
         for graph, share in shares.items():
             self._count(graph, share, 1)
 
-    def _error(self, role: _Role, moment: Moment, is_exact: bool) -> int:
-        return self._moments[moment].model_error * (role.is_running and not is_exact)
-
-    def _bytes(self, role: _Role, moment: Moment, share: Share) -> int:
-        size = role.bytes_of(share.plan.footprint, share.mix)
-        return size + self._error(role, moment, share.plan.is_exact)
-
     def _count(self, graph: str, share: Share, sign: int) -> None:
         for role, moments in self._roles[graph].items():
+            size = role.bytes_of(share.plan.footprint, share.mix)
             for moment in moments:
-                self._used[moment] += sign * self._bytes(role, moment, share)
+                self._used[moment] += sign * size
 
     def choose(self, graph: str, share: Share) -> None:
         self._count(graph, self.shares[graph], -1)
@@ -114,46 +96,28 @@ class Sharing:
             (n for moment, n in self._used.items() if moment.graphs()), default=0
         )
 
-    def level_at(self, moment: Moment) -> int:
-        return self._used.get(moment, 0)
-
-    def fullest(self) -> Moment:
-        return max(self._used, key=self._used.__getitem__)
-
     def other_calls(self, graph: str) -> int:
         """The most calls of ``graph`` that wait while it runs."""
         return max((r.waiting for r in self._roles[graph] if r.is_running), default=0)
 
-    def _others(self, graph: str, is_exact: bool) -> dict[_Role, int]:
-        """For each role of ``graph``, the most bytes that are not its own."""
-        now = self.shares[graph]
-        return {
-            role: max(
-                self._used[m]
-                - self._bytes(role, m, now)
-                + self._error(role, m, is_exact)
-                for m in moments
-            )
+    def excess(self, graph: str) -> Callable[[Footprint, Mix | None], int]:
+        """A function that gives the bytes over the limit if only ``graph`` changes."""
+        plan, mix = self.shares[graph]
+        others = {
+            role: max(map(self._used.__getitem__, moments))
+            - role.bytes_of(plan.footprint, mix)
             for role, moments in self._roles[graph].items()
         }
 
-    def _over(self, others: Mapping[_Role, int], *call: Any) -> int:
-        used = (size + role.bytes_of(*call) for role, size in others.items())
-        return max(used, default=0) - self._limit
+        def excess(footprint: Footprint, mix: Mix | None) -> int:
+            used = (n + role.bytes_of(footprint, mix) for role, n in others.items())
+            return max(used, default=0) - self._limit
 
-    def excess(
-        self, graph: str, is_exact: bool, mix: Mix | None
-    ) -> Callable[[Footprint], int]:
-        """By how much a footprint of ``graph`` passes the limit, if the others stay."""
-        others = self._others(graph, is_exact)
-        return lambda footprint: self._over(others, footprint, mix)
+        return excess
 
     def _excesses(self, graph: str, shares: Sequence[Share]) -> list[int]:
-        kinds = {share.plan.is_exact for share in shares}
-        others = {is_exact: self._others(graph, is_exact) for is_exact in kinds}
-        return [
-            self._over(others[s.plan.is_exact], s.plan.footprint, s.mix) for s in shares
-        ]
+        excess = self.excess(graph)
+        return [excess(plan.footprint, mix) for plan, mix in shares]
 
     def lower(self, options: Mapping[str, Sequence[Share]]) -> None:
         """Give each graph in turn the plan that makes its own fullest moment lowest."""
@@ -193,26 +157,11 @@ class Sharing:
 
     def mix(self, graph: str, plans: Sequence[Plan], first: Plan) -> None:
         """Give some calls a plan that is too large for all of them, if that pays."""
-        live = self.other_calls(graph) + 1
-        counts = range(live - 1, 0, -1)
-        self.improve(
-            graph, ([Share(p, Mix(n, live, first)) for n in counts] for p in plans)
-        )
-
-    def improve(self, graph: str, ladders: Iterable[Sequence[Share]]) -> None:
-        """Take the fastest share that fits, if it is faster than the present one.
-
-        Along each of the ``ladders``, shares get slower and smaller.
-        """
-        others = {flag: self._others(graph, flag) for flag in (False, True)}
-
-        def fits(share: Share) -> bool:
-            plan, mix = share
-            return self._over(others[plan.is_exact], plan.footprint, mix) <= 0
-
+        live, excess = self.other_calls(graph) + 1, self.excess(graph)
+        mixes = [Mix(calls, live, first) for calls in range(live - 1, 0, -1)]
         best = self.shares[graph]
-        for ladder in ladders:
-            if ladder and ladder[0].time < best.time:
-                index = bisect.bisect_left(ladder, True, key=fits)
-                best = min([best, *ladder[index : index + 1]], key=lambda s: s.time)
+        for plan in plans:
+            mix = next((m for m in mixes if excess(plan.footprint, m) <= 0), None)
+            if mix is not None and Share(plan, mix).time < best.time:
+                best = Share(plan, mix)
         self.choose(graph, best)

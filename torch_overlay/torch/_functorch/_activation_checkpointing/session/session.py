@@ -20,18 +20,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..graphs.autograd_nodes import in_backward
 from ..memory.addresses import leases
 from ..memory.errors import HostFullError, StepLimitError
+from ..memory.generators import draws
 from ..memory.host import MappedFiles
 from ..memory.mode import CPU, hidden_from_dynamo, Pagers, PagingMode
-from ..memory.ops import draws
 from ..memory.pager import Pager
 from ..memory.pages import Kind, phase
 from ..units.optimizers import kind_of, local
 from ..units.streaming.switch import Guides
+from ..units.tape.saved import register_hooks
 from ..units.tape.taping import Taping
 from ..units.updates import coming_update, run_update, Update
+from .extensions import watch_extensions
+from .inductor import InductorWatch
 from .pace import Pace
 from .settings import read_settings, StepSettings
 from .unseen import Unseen
+from .wrapping import listed, wrapped
 
 
 log = logging.getLogger(__name__)
@@ -62,15 +66,6 @@ class SessionPlanner(Protocol):
         """Whether there is a step to report on."""
 
     def close(self) -> None: ...
-
-
-@contextlib.contextmanager
-def listed(items: list[Any], item: object) -> Iterator[None]:
-    items.append(item)
-    try:
-        yield
-    finally:
-        items.remove(item)
 
 
 @contextlib.contextmanager
@@ -107,9 +102,13 @@ class Session:
         # Whoever adds a hook for the step limit also adds here what removes it.
         self.undo = undo = contextlib.ExitStack()
         Unseen(self.pagers, self.mode).install(undo)
+        InductorWatch(self.pagers, undo)
+        watch_extensions(undo)
         undo.enter_context(listed(nn.modules.module._call_wrappers, self._call_module))
         taping, guides = Taping(self.pagers), Guides()
         undo.enter_context(listed(nn.modules.module._call_wrappers, taping.call))
+        saved_tensor = torch._C._autograd.SavedTensor
+        undo.enter_context(wrapped(saved_tensor, "register_hooks", register_hooks))
         self.on_model_call.append(guides.switch)
         self.on_stretch_end.append(guides.end_stretch)
         undo.enter_context(listed(optimizer_module._step_wrappers, self._run_step))

@@ -1,7 +1,6 @@
 """Tell the pagers of what passes no dispatch mode: allocations, and addresses."""
 
 import contextlib
-import copy
 import functools
 import sys
 import threading
@@ -16,11 +15,12 @@ from ..memory.addresses import leases, pinning_address
 from ..memory.allocator import ordinary_segments
 from ..memory.errors import is_out_of_memory
 from ..memory.ledger import storage_of
-from ..memory.mode import CPU, hidden_from_dynamo, Pagers, PagingMode
-from ..memory.pager import Pager
+from ..memory.mode import CPU, Pagers, PagingMode
+from ..memory.pager import Pager, this_thread
 from ..memory.pages import Page, Place, plainly
 from ..memory.swap import is_resizable
-from ..warn import warn_once
+from .extensions import with_pins
+from .wrapping import replaced, wrapped, wrapped_setter
 
 
 # Code that takes an address only to launch a kernel with it at once.
@@ -33,32 +33,9 @@ _EXPORTS = (
     (torch.utils.dlpack, ("to_dlpack",)),
     (torch, ("to_dlpack",)),
 )
-_MISSING = object()
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if vars(owner).get(name) is value:  # or else a library has wrapped ours
-            delattr(owner, name) if own is _MISSING else setattr(owner, name, own)
-
-
-def wrapped(
-    owner: Any, name: str, wrapper: Callable[..., Any]
-) -> contextlib.AbstractContextManager[None]:
-    """``wrapper`` is called with the original function, and then with its arguments."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    @hidden_from_dynamo
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    return replaced(owner, name, staticmethod(call) if name == "__new__" else call)
+# With this table of C functions, a library takes addresses with no call into Python.
+# Without it, the library falls back on the exports above.
+_EXCHANGE_API = "__dlpack_c_exchange_api__"
 
 
 def _is_serializing(frame: Any) -> bool:
@@ -76,16 +53,29 @@ def _in_a_pool(
         yield result
 
 
+def _storage_of(owner: Any) -> UntypedStorage | None:
+    with torch._C.DisableTorchFunction():
+        return owner if isinstance(owner, UntypedStorage) else storage_of(owner)
+
+
+def _swap_tensors(original: Callable[..., None], t1: Tensor, t2: Tensor) -> None:
+    """It refuses a tensor with a weak reference, and a running tape has those."""
+    if this_thread.tape is not None:
+        this_thread.tape.forget(t1, t2)
+    original(t1, t2)
+
+
 class Unseen:
     def __init__(self, pagers: Pagers, mode: PagingMode) -> None:
         self._pagers, self._mode = pagers, mode
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        guards = torch._C._dynamo.guards
         rows: list[tuple[Any, str, Callable[..., Any]]] = [
             (Tensor, "data_ptr", self._address),
             (Tensor, "const_data_ptr", self._address),
-            (torch._TorchCompileInductorWrapper, "__call__", self._with_inductor),
+            # These write through addresses, in a loop that calls the script.
+            *((Tensor, name, with_pins) for name in ("apply_", "map_", "map2_")),
+            (torch.utils, "swap_tensors", _swap_tensors),
             (UntypedStorage, "data_ptr", self._address),
             *(
                 (owner, name, self._export)
@@ -107,38 +97,25 @@ class Unseen:
             (UntypedStorage, "_share_filename_cpu_", self._share),
             (torch._C.PyTorchFileReader, "get_storage_from_record", self._load),
         ]
-        # Inductor's code allocates with these.
-        for kind in ("cpu", "cuda", "xpu"):
-            rows.append(
-                (guards, f"_empty_strided_{kind}", functools.partial(_empty, kind))
-            )
         for owner, name, wrapper in rows:
             if hasattr(owner, name):
                 undo.enter_context(wrapped(owner, name, wrapper))
         interface = Tensor.__cuda_array_interface__.fget  # type: ignore[attr-defined]
         export = property(functools.partial(self._export, interface))
         undo.enter_context(replaced(Tensor, "__cuda_array_interface__", export))
+        undo.enter_context(wrapped_setter(Tensor, "data", self._set_data))
+        if _EXCHANGE_API in vars(Tensor):
+            undo.callback(setattr, Tensor, _EXCHANGE_API, vars(Tensor)[_EXCHANGE_API])
+            delattr(Tensor, _EXCHANGE_API)
         undo.enter_context(self._in_new_threads())
 
-    def _with_inductor(
-        self, original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Turn off the two ways in which Inductor's code takes addresses unseen."""
-        from torch._inductor import config
-
-        if self._pagers.policy.limit is None:
-            return original(backend, *args, **kwargs)
-        if backend.config.get("triton.cudagraphs", config.triton.cudagraphs):
-            warn_once(
-                "step_memory_limit turned Inductor's CUDA graphs off, since they keep "
-                "tensors in a pool of their own, where nothing can move."
-            )
-        # This one is read at a kernel's first launch, so it has to stay set.
-        if hasattr(config, "use_fast_triton_launcher"):
-            config.use_fast_triton_launcher = False
-        backend = copy.copy(backend)
-        backend.config = {**backend.config, "triton.cudagraphs": False}
-        return original(backend, *args, **kwargs)
+    def _set_data(self, original: Callable[..., None], tensor: Any, new: Any) -> None:
+        for pager in self._pagers:
+            page = pager.ledger.pages.get(id(_storage_of(tensor)))
+            for watcher in (page and page.watchers) or ():
+                if tell := getattr(watcher(), "before_set_data", None):
+                    tell(tensor)
+        original(tensor, new)
 
     def _in_new_threads(self) -> contextlib.AbstractContextManager[None]:
         start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
@@ -151,8 +128,7 @@ class Unseen:
 
     def _find(self, owner: Any, is_exported: bool = False) -> tuple[Pager, Page] | None:
         """The page of a tensor or of a storage, if some pager has a say in it."""
-        with torch._C.DisableTorchFunction():
-            storage = owner if isinstance(owner, UntypedStorage) else storage_of(owner)
+        storage = _storage_of(owner)
         if (
             storage is None
             or (pager := self._pagers.by_device.get(storage.device)) is None
@@ -210,9 +186,7 @@ class Unseen:
     def _share_with_a_process(
         self, original: Callable[..., Any], storage: UntypedStorage
     ) -> Any:
-        """It first moves to a segment that the other process is sure to be able to
-        open.
-        """
+        """Move it out of an expandable segment, which another process may not open."""
         if (found := self._find(storage)) is not None:
             pager, page = found
             pager.before_unseen_use(page)
@@ -323,7 +297,3 @@ class Unseen:
             pager.add(tensor.untyped_storage(), is_owned=True)
         pager.note_peak()
         return tensor
-
-
-def _empty(kind: str, _: object, size: Any, stride: Any, dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(size, stride, dtype=dtype, device=kind)

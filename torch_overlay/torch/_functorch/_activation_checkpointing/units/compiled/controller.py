@@ -1,6 +1,7 @@
 """Follow a step's compiled calls, and pick the compile that each one runs."""
 
 import contextlib
+import gc
 import itertools
 import math
 import weakref
@@ -16,7 +17,7 @@ from ...memory.pages import Kind
 from ..optimizers import local
 from ..updates import Update
 from . import messages
-from .graphs import Call, Compile, StepGraph
+from .graphs import Call, Compile, Job, StepGraph
 from .plans import Plans
 from .recorder import Event, Mark, Recorder
 
@@ -34,16 +35,20 @@ _WATCHED_PARAMETERS = 4
 class Controller:
     """The session's planner. With no limit it only measures, for the step's report."""
 
-    def __init__(self, pager: Pager, before_forward: Callable[[], None]) -> None:
-        """``before_forward`` may end the step."""
-        self.pager, self._before_forward = pager, before_forward
-        self.plans = Plans(pager)
+    def __init__(
+        self,
+        pager: Pager,
+        end_step_if_due: Callable[[], None],
+        on_new_plan: Callable[[], None],
+    ) -> None:
+        self.pager, self._end_step_if_due = pager, end_step_if_due
+        self.plans = Plans(pager, on_new_plan)
+        target = 0 if pager.policy.limit == "lowest" else pager.limit.target
+        self.job = Job(target, pager.ledger.by_kind[Kind.PARAMETERS])
         self.graphs, self.has_limit = self.plans.graphs, pager.policy.limit is not None
         # None once a step has gone on for too long.
         self.recorder: Recorder | None = Recorder()
-        # Whether any backward has kept its graph for another.
-        self.retains_graphs = False
-        # It traces a compiled backward, which must then be free of side effects.
+        # Compiled autograd traces the backward, which then cannot hand gradients over.
         self.uses_compiled_autograd = False
         # Whether a graph has had to start handing its gradients over.
         self.accumulates = False
@@ -55,6 +60,9 @@ class Controller:
         self._holding: Counter[str] = Counter()
         # Autograd may free a call's node at any time, in any thread.
         self._dropped: deque[Call] = deque()
+        # A compile leaves cycles that hold the traced frame's tensors, and that only a
+        # full garbage collection frees.
+        self._has_garbage = False
         # How often each event has come in this step, and the demand at its start.
         self._events: Counter[Event] = Counter()
         self._resident = 0
@@ -69,7 +77,7 @@ class Controller:
             messages.warn_of_no_step()
 
     def has_measured(self, pager: Pager) -> bool:
-        """Whether there is a step to report on. One that never ends will do."""
+        """Whether there is a step to report on, be it one that has not ended."""
         history, step = self.plans.history, self.recorder and self.recorder.step
         if step and self._events["backward"] and not history.steps:
             step.resident, history.measured = self._resident, [step]
@@ -78,23 +86,24 @@ class Controller:
     # Compiles
 
     def first_room(self) -> float:
-        """About what the calls of a graph that is new here may take."""
+        """Roughly, the bytes that the calls of a newly compiled graph may take."""
         policy = self.pager.policy
         if policy.limit == "lowest" or not policy.may_move:
             return 0  # with moves off, a guess that is too high would end the run
         return max(self.pager.target - self.pager.demand, 0)
 
-    def add_graph(self, identity: str, new: StepGraph) -> StepGraph:
-        """For a graph's first compile in this run."""
-        self._choose_compile(graph := self.plans.add_graph(identity, new))
-        return graph
-
     def compiled(self, compile: Compile) -> None:
         self.mark("compiled", Call(compile, compile.sizes))
         compile.graph.compiles.append(compile)
+        self._has_garbage = True
+
+    def _collect_garbage(self) -> None:
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
 
     def _choose_compile(self, graph: StepGraph) -> None:
-        """Set what its guards read."""
+        """Set ``graph.runs_share``, by which the guards pick one of its compiles."""
         if graph.checkpointed:
             return
         most = graph.shared_calls
@@ -105,12 +114,12 @@ class Controller:
             and (self._may_compile or bool(graph.live_compiles(True)))
             and self._holding[graph.name] < most
         )
-        # A run that started from an earlier one's plan may have no first compile.
+        # A graph that has resumed an earlier run's share may have no first compile.
         if not (self._may_compile or graph.live_compiles(False)):
             graph.runs_share = bool(graph.live_compiles(True))
 
     def gains_by_handing_over(self, graph: StepGraph) -> bool:
-        """It costs a compile, and a little time for each parameter in each backward."""
+        """Whether the memory is worth a compile, and some time in each backward."""
         needs = self.pager.demand + COPIES_TO_COME * graph.gradient_bytes
         needs += max((plan.peak for plan in graph.plans), default=0)
         room = needs if self.pager.policy.limit == "lowest" else self.pager.target
@@ -118,7 +127,11 @@ class Controller:
         return is_large and needs >= room and not self.uses_compiled_autograd
 
     def _holds_gradients_twice(self, graph: StepGraph) -> bool:
-        """Those of the step before may yet be dropped, unless they were zeroed."""
+        """Whether the coming backward would add to gradients that exist already.
+
+        Before a step's first backward, ``zero_grad`` may yet drop the old gradients.
+        So they count only if they are zeros, which shows that it has kept them.
+        """
         parameters = [p for ref in graph.parameters if (p := ref()) is not None]
         runs_hooks = all(compile.plan.is_exact for compile in graph.compiles)
         if runs_hooks and any(p._post_accumulate_grad_hooks for p in parameters):
@@ -131,9 +144,9 @@ class Controller:
         return may_look and not local(gradients[0]).any()
 
     def before_guards(self, may_compile: bool) -> None:
-        """A compiled function is entered."""
+        """Call this when a compiled function is entered, before Dynamo's guards."""
         self._may_compile = may_compile
-        self._before_forward()
+        self._end_step_if_due()
         self._note_dropped()
         is_idle = not (self._waiting or in_backward())
         may_change = (
@@ -155,9 +168,7 @@ class Controller:
 
     def _record(self, mark: Mark) -> None:
         if self.recorder is not None:
-            pager = self.pager
-            mark = mark._replace(gradients=pager.ledger.by_kind[Kind.BACKWARD])
-            self.recorder.add(mark, pager.demand, pager.take_demand())
+            self.recorder.add(mark, self.pager.demand, self.pager.take_demand())
 
     def _note_dropped(self) -> None:
         while self._dropped:
@@ -184,13 +195,11 @@ class Controller:
                 weakref.ref, itertools.islice(trained, _WATCHED_PARAMETERS)
             )
         if not call.is_recompute:
-            self._before_forward()
+            self._end_step_if_due()
             if not self._events["forward"]:
                 self._resident = pager.demand
-        is_larger = graph.shared_sizes is not None and not graph.is_within_share(
-            call.sizes
-        )
-        if is_larger and self.recorder is not None:
+        graph.note_call(call.sizes)
+        if graph.outgrows_share(call.sizes) and self.recorder is not None:
             self.recorder.step.has_outgrown = True
         if pager.is_lowest:
             operands = sum(page.size for page in pager.pages_of(args))
@@ -206,6 +215,9 @@ class Controller:
             self._dropped.append(call)
             return
         self._note_dropped()
+        # A collection takes half a second, so it waits for the step's end if it can.
+        if event in ("forward", "backward") and not self.pager.policy.may_move:
+            self._collect_garbage()
         graph, size = call.compile.graph, 0
         self._events[event] += 1
         if event == "returned" and call.node is not None and not call.is_recompute:
@@ -216,7 +228,7 @@ class Controller:
             graph.checkpointed.discard(call)
             self._stop_waiting_for(call)
         elif event == "retained":
-            self.retains_graphs = graph.holds_twice = True
+            graph.holds_twice = True
             # Later calls still wait while an earlier one's backward runs, so the number
             # that wait no longer says which of a mix's two plans is running.
             graph.can_mix = False
@@ -251,6 +263,7 @@ class Controller:
 
     def end_step(self) -> tuple[int, float | None, int]:
         self._record(Mark("other"))
+        self._collect_garbage()
         step = None if self.recorder is None else self.recorder.step
         has_calls = bool(self._events["forward"])
         self.recorder = Recorder()

@@ -1,5 +1,6 @@
 """Plan one graph under ``step_memory_limit``: by a guess, and later to its share."""
 
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -11,7 +12,6 @@ from ...graphs.nodes import is_collective
 from ...graphs.planning_graph import PlanningGraph
 from ...graphs.size_ranges import bytes_by_growth, SizeRange
 from ...graphs.sizes import limited_device, Sizes, tensors_of
-from ...memory_model.at_peak import at_peak
 from ...memory_model.plan import Footprint, Plan
 from ...peak.decision import decide_by_budget, Decision
 from ...peak.inference import fit_inference
@@ -81,7 +81,7 @@ class StepPlanner(PeakPlanner):
         return plan._replace(footprint=footprint)
 
     def _candidates(self, first: Plan | None = None) -> list[Plan]:
-        """Variants beyond that of the ``first`` compile are not built."""
+        """The frontier's plans. To save time, it stops at the variant of ``first``."""
         variants, is_large = [], self.space.default.peak > _SMALL * self._target
         for variant in self.space.variants():
             variants.append(variant)
@@ -107,15 +107,9 @@ class StepPlanner(PeakPlanner):
 
     def _compile(self, graph: StepGraph, plan: Plan) -> Compile:
         self._describe(graph, plan)
-        memory, sizes = self.space.models[plan.variant].graph, self.space.sizes
-        alive = at_peak(memory, self.space.estimate(plan)).roles.keys()
-        gradients = min(memory.bytes_of(memory.gradients & alive), graph.gradient_bytes)
+        plan, hands_over = self._without_results(plan), self.joint.hand_over.places
         return Compile(
-            graph,
-            self._without_results(plan),
-            sizes.values,
-            gradients_at_peak=gradients,
-            hands_over=bool(self.joint.hand_over.places),
+            graph, plan, self.space.sizes.values, hands_over=bool(hands_over)
         )
 
     def _plan_at(self, controller: Controller, sizes: Sizes) -> PlanSpace:
@@ -177,11 +171,11 @@ class StepPlanner(PeakPlanner):
     def _shared(self, controller: Controller, graph: StepGraph) -> Compile:
         step_plan, wanted = controller.plans.current, graph.shared_sizes
         if step_plan is None or wanted is None or graph.name not in step_plan.shares:
-            # A checkpoint's call has outlived its plan, or an earlier run's is dropped.
+            # A checkpointed call has outlived its plan, or the share was resumed.
             compile = self._first(controller, graph)
             compile.has_share = True
             return compile
-        sizes = self.range.at(graph.with_headroom(wanted)) or self.range.at(wanted)
+        sizes = self.range.at(wanted) or self.range.at(graph.largest)
         return self._for_its_share(
             controller, step_plan, graph, sizes or self.range.current
         )
@@ -200,7 +194,8 @@ class StepPlanner(PeakPlanner):
         self._request.answer = controller, compile
         # A compile from the cache would not repeat a warning.
         if (record := self._request.record) and warnings_so_far() == warnings:
-            record.facts, record.compile = self._facts, compile.detached()
+            record.facts = self._facts
+            record.compile = dataclasses.replace(compile, graph=graph.detached())
         decision = self.space.decide(compile.plan)
         decision.step_graph = graph.name
         decision.peak = compile.plan.peak if compile.has_share else None

@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 
@@ -18,9 +18,17 @@ from ...plan.sharing import Mix, Share
 
 # A value for each of a graph's symbolic sizes.
 SizeValues = dict[sympy.Symbol, int]
+
 # Sizes that vary are planned for with this much to spare. More would leave a tenth of
 # the limit unused.
 _HEADROOM = 1.05
+
+
+class Job(NamedTuple):
+    """What a run has in common with its restarts, at its first compile."""
+
+    target: int
+    parameter_bytes: int
 
 
 @dataclass(eq=False)
@@ -28,23 +36,23 @@ class StepGraph:
     """One graph. It keeps its identity when Dynamo compiles it again."""
 
     name: str
-    # The process's settings that its frontier was found under.
-    environment: object = None
+    job: Job
     input_shapes: str = ""
     # The bytes that it allocates, as a polynomial in its symbols; empty if static.
     growth: dict[sympy.Expr, float] = field(default_factory=dict)
     # Its frontier at ``sizes``, which are those of its first compile.
     sizes: SizeValues = field(default_factory=dict)
     plans: list[Plan] = field(default_factory=list)
-    # The symbols that had taken several values when the step's plan was made.
+    # The sizes of its largest call, and the symbols that have had several values.
+    largest: SizeValues = field(default_factory=dict)
     varying: set[sympy.Symbol] = field(default_factory=set)
     forward_flops: int = 0
     # The parameters' gradients, which no plan and no batch size changes.
     gradient_bytes: int = 0
-    # The bytes that handing its gradients over would free, and whether that is done.
+    # The bytes that handing its gradients over would free, and whether it does so.
     early_gradient_bytes: int = 0
     hands_over: bool = False
-    # The largest sizes that its share is for. None while it runs its first compile.
+    # The sizes that its share is planned for. None while it runs its first compile.
     shared_sizes: SizeValues | None = None
     # How many of the calls that wait at once may run its share.
     shared_calls: float = math.inf
@@ -56,7 +64,7 @@ class StepGraph:
     # hooks, or retain_graph=True.
     holds_twice: bool = False
 
-    # The rest belongs to this process.
+    # The fields from here on belong to this process, and ``detached`` leaves them out.
     compiles: list[Compile] = field(default_factory=list)
     # Dynamo's ids of the frames that it is part of.
     frames: set[int | None] = field(default_factory=set)
@@ -65,12 +73,12 @@ class StepGraph:
     # Its calls under a checkpoint that await their backward. The checkpoint will run
     # them again, and must then get the same compile, so ``runs_share`` may not change.
     checkpointed: set[Call] = field(default_factory=set)
-    # Some of the parameters that it trains.
+    # A few of the parameters that it trains, to see how the script accumulates.
     parameters: list[weakref.ref[Any]] = field(default_factory=list)
     _loads: dict[tuple[int, ...], float] = field(default_factory=dict)
 
     def detached(self) -> StepGraph:
-        """A copy without what belongs to this process, which can be pickled."""
+        """A copy that can be pickled."""
         return dataclasses.replace(
             self,
             compiles=[],
@@ -82,11 +90,11 @@ class StepGraph:
         )
 
     def reaches(self, variant: int) -> bool:
-        """Whether its frontier goes as far down as that variant."""
+        """Whether its frontier has plans of that variant, or of a more sliced one."""
         return any(variant <= plan.variant for plan in self.plans)
 
     def learn_from(self, other: StepGraph) -> None:
-        """Take the frontier of a copy of this graph, if that goes further down."""
+        """Take the frontier of a copy of this graph, if that has lower plans."""
         if not all(self.reaches(plan.variant) for plan in other.plans):
             self.growth, self.sizes, self.plans = other.growth, other.sizes, other.plans
             self.forward_flops, self._loads = other.forward_flops, {}
@@ -100,18 +108,24 @@ class StepGraph:
             self._loads[key] = sum(terms) or 1
         return self._loads[key]
 
-    def with_headroom(self, sizes: SizeValues) -> SizeValues:
-        """A size that varies will soon be a little larger still, so plan for that."""
+    def note_call(self, sizes: SizeValues) -> None:
+        changed = {s for s, size in sizes.items() if size != self.sizes.get(s)}
+        self.varying = self.varying | changed
+        if not self.largest or self.load(sizes) > self.load(self.largest):
+            self.largest = sizes
+
+    def sizes_to_plan_for(self) -> SizeValues:
+        """Those of the largest call, with headroom for each size that varies."""
         return {
             symbol: min(int(size * _HEADROOM), 1 << (size - 1).bit_length())
-            if symbol in self.varying or size != self.sizes.get(symbol)
+            if symbol in self.varying
             else size
-            for symbol, size in sizes.items()
+            for symbol, size in self.largest.items()
         }
 
-    def is_within_share(self, sizes: SizeValues) -> bool:
-        planned = self.with_headroom(self.shared_sizes or {})
-        return self.load(sizes) <= self.load(planned)
+    def outgrows_share(self, sizes: SizeValues) -> bool:
+        planned = self.shared_sizes
+        return planned is not None and self.load(sizes) > self.load(planned)
 
     def charged(self, footprint: Footprint) -> Footprint:
         """What a call takes from the step, given its plan's footprint."""
@@ -123,7 +137,7 @@ class StepGraph:
         return [c for c in self.compiles if c.has_share == has_share and not c.is_stale]
 
     def scaled(self, plan: Plan, ratio: float) -> Plan:
-        """For ``ratio`` times the load. Only a recompile makes it exact."""
+        """An estimate of ``plan`` at ``ratio`` times the load."""
         forward, held, backward = plan.footprint
         fixed = min(self.gradient_bytes, backward)
         backward = max(fixed + int((backward - fixed) * ratio), int(held * ratio))
@@ -133,41 +147,35 @@ class StepGraph:
         time, flops = plan.time * ratio, plan.flops_redone * ratio
         return plan._replace(footprint=footprint, time=time, flops_redone=flops)
 
-    def frontier(self, sizes: SizeValues, must_fit: bool = False) -> Frontier:
-        """Its plans for calls of up to ``sizes``.
+    def frontier(self, must_fit: bool = False) -> Frontier:
+        """Its plans at the sizes to plan for.
 
-        If every call ``must_fit``, a graph whose sizes vary gets a share only where a
-        larger call could go back to the first compile.
+        If every call ``must_fit`` with no paging, a graph with dynamic sizes is offered
+        no plans. It keeps its low first compile, since any later batch may be larger.
         """
-        load = self.load(self.with_headroom(sizes))
+        load = self.load(self.sizes_to_plan_for())
 
         def plan_of(compile: Compile) -> Plan:
             return self.scaled(compile.as_measured(), load / self.load(compile.sizes))
 
         first = self.live_compiles(False)
         now = (self.live_compiles(True) or first or self.compiles)[-1]
-        can_go_back = any(c.has_trace or c.guest for c in first) and self.can_mix
-        plans = [] if must_fit and self.growth and not can_go_back else self.plans
+        plans = [] if must_fit and self.growth else self.plans
         ratio = load / self.load(self.sizes)
         return Frontier(
             [self.scaled(plan, ratio) for plan in plans],
             Share(plan_of(now), now.mix),
             plan_of(first[-1]) if first and self.can_mix and not self.growth else None,
-            load,
             self.forward_flops * ratio,
-            now.gradients_at_peak,
         )
 
-    def take_share(self, share: Share, sizes: SizeValues) -> None:
-        """Make the compiles stale that do not run ``share``."""
-        if share != self.frontier(sizes).running:
+    def take_share(self, share: Share) -> None:
+        """Have its next calls run ``share``, with a recompile if that takes one."""
+        if is_new := share != self.frontier().running:
             self.give_up_share()
-            self.shared_sizes = sizes
             self.shared_calls = math.inf if share.mix is None else share.mix.calls
-        elif self.live_compiles(True):
-            self.shared_sizes = sizes
-        else:
-            self.shared_sizes = None
+        has_share = is_new or self.live_compiles(True)
+        self.shared_sizes = self.sizes_to_plan_for() if has_share else None
 
     def give_up_share(self) -> None:
         self.shared_sizes = None
@@ -175,9 +183,8 @@ class StepGraph:
             compile.is_stale |= compile.has_share
 
     def start_handing_over(self) -> None:
-        """That changes the memory of every plan, so the graph starts afresh."""
-        self.give_up_share()
-        self.hands_over, self.plans = True, []
+        """Handing over changes the memory of every plan, so all are made again."""
+        self.shared_sizes, self.hands_over, self.plans = None, True, []
         for compile in self.compiles:
             compile.is_stale = True
 
@@ -192,7 +199,7 @@ class StepGraph:
 
 @dataclass(eq=False)
 class Compile:
-    """One compile of a graph. Dynamo guards on ``takes_calls``."""
+    """One compile of a graph. Dynamo guards on ``is_current``."""
 
     graph: StepGraph
     plan: Plan
@@ -204,26 +211,16 @@ class Compile:
     # default plan would have been taken.
     room: float = 0
     ample_room: float = math.inf
-    gradients_at_peak: int = 0
     hands_over: bool = False
     is_stale: bool = False
-    # The most that its calls were measured to take and to hold, or else 0.
+    # The most that its calls were measured to take and to hold; 0 until then.
     measured: Footprint = Footprint(0, 0, 0)
-    # Whether a first compile has kept what it takes to make its graph's share, and the
-    # compile that was made from that. That *guest* runs behind the first one's guards.
-    has_trace: bool = False
-    guest: Compile | None = None
-
-    def detached(self) -> Compile:
-        graph = self.graph.detached()
-        return dataclasses.replace(self, graph=graph, has_trace=False, guest=None)
 
     def as_measured(self) -> Plan:
-        """Its plan, corrected by what its calls really took."""
+        """Its plan, with measurements in place of a forecast of Inductor's peaks."""
         (forward, held, backward), seen = self.plan.footprint, self.measured
-        if not self.plan.is_exact:  # an overrun is counted apart, as the model's error
-            forward = min(seen.forward or forward, forward)
-            backward = min(seen.backward or backward, backward)
+        if not self.plan.is_exact:
+            forward, backward = seen.forward or forward, seen.backward or backward
         footprint = Footprint(forward, max(held, seen.held), backward)
         return self.plan._replace(footprint=footprint)
 
@@ -233,34 +230,25 @@ class Compile:
             return True
         return not self.is_stale and self.has_share == self.graph.runs_share
 
-    @property
-    def awaits_guest(self) -> bool:
-        return self.has_trace and self.graph.runs_share and not self.is_stale
-
-    @property
-    def takes_calls(self) -> bool:
-        has_guest = self.guest is not None and self.guest.is_current
-        return self.is_current or self.awaits_guest or has_guest
-
 
 @dataclass(eq=False)
 class Call:
     compile: Compile
     sizes: SizeValues
-    # Whether a checkpoint of the user's takes its saved tensors.
+    # Whether a checkpoint of the user's drops its saved tensors.
     is_checkpointed: bool = False
     # Whether it is that checkpoint's second run of a call, during the backward.
     is_recompute: bool = False
-    # Whether saved-tensor hooks of the user's pack them.
+    # Whether saved-tensor hooks of the user's pack its saved tensors.
     is_hooked: bool = False
-    # The bytes of the gradients that its backward handed over, and that stayed.
+    # The bytes of the new ``.grad`` tensors that its backward has handed over.
     kept_gradients: int = 0
     # A weak reference to its autograd node, once it has returned with one.
     node: Callable[[], Any] | None = None
 
     @property
     def footprint(self) -> Footprint:
-        """Roughly, if its sizes are not those of its compile."""
+        """An estimate, if the call's sizes are not those of its compile."""
         graph, compile = self.compile.graph, self.compile
         ratio = graph.load(self.sizes) / graph.load(compile.sizes)
         return graph.scaled(compile.plan, ratio).footprint

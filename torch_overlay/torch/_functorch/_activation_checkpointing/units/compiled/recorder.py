@@ -6,7 +6,7 @@ What the calls themselves hold is taken out. The rest does not depend on the pla
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from ...plan.measured import MeasuredStep, Moment, Sample
+from ...plan.measured import keep_fullest, MeasuredStep, Moment, Outside
 from ..updates import Update
 from .graphs import Call
 
@@ -33,7 +33,6 @@ class Mark(NamedTuple):
     call: Call | None = None
     # For "returned", the bytes of the results. For "backward", those of the tangents.
     size: int = 0
-    gradients: int = 0
     update: Update | None = None
 
 
@@ -53,27 +52,19 @@ class Recorder:
         # The pass that is running, and the backward whose checkpoint has started it.
         self._running: _Pass | None = None
         self._outer: _Pass | None = None
-        self._latest: Call | None = None
         # The start of the current stretch, and its peak so far.
         self._start, self._start_level, self._peak = Mark("other"), 0, 0
 
-    def _add_sample(
-        self, running: Moment, level: int, gradients: int, over: int
-    ) -> None:
-        if_whole = 0
+    def _add_moment(self, running: Moment, level: int) -> None:
+        optional = 0
         if (update := self._start.update) is not None:
             # The pieces were sized to the room. A plan has to leave only the least.
             level = self._start_level + update.new_state + update.least
-            if_whole = update.whole - update.least
-        outside = level - sum(self._waiting.values())
-        sample = Sample(outside, gradients, over, if_whole=if_whole)
-        if (call := self._latest) is not None:
-            graph = call.compile.graph
-            sample = sample._replace(graph=graph.name, load=graph.load(call.sizes))
-            if call.compile.plan.is_exact:  # so the overrun is not the plan's own
-                sample = sample._replace(outside=outside + over, overrun=0)
+            optional = update.whole - update.least
         waiting = Counter(call.compile.graph.name for call in self._waiting)
-        self.step.add(running._replace(waiting=tuple(sorted(waiting.items()))), sample)
+        moment = running._replace(waiting=tuple(sorted(waiting.items())))
+        outside = Outside(level - sum(self._waiting.values()), optional)
+        keep_fullest(self.step.moments, moment, outside)
 
     def _end_pass(self, running: _Pass, last: Mark, level: int) -> None:
         (call, first, start), step = running, self.step
@@ -82,27 +73,23 @@ class Recorder:
             held = self._waiting.pop(call, 0)
             # No plan counts gradients that are handed over. They come on top of it.
             start += call.kept_gradients - held - first.size
-            first = first._replace(gradients=first.gradients + call.kept_gradients)
         else:
-            held, load = max(level - start - last.size, 0), graph.load(call.sizes)
-            if call.is_hooked:  # they may copy its inputs too, whatever its plan is
+            held = max(level - start - last.size, 0)
+            if call.is_hooked:  # hooks may copy the inputs too, which no plan changes
                 held = min(held, call.footprint.held)
             step.calls[graph.name] += 1
-            if load > step.loads.get(graph.name, 0):
-                step.loads[graph.name], step.sizes[graph.name] = load, call.sizes
         overrun, kind = 0, "backward" if in_backward else "forward"
         if not step.has_compile and call.sizes == compile.sizes:
             taken, seen = self._peak - start, compile.measured
-            overrun = max(taken - getattr(call.footprint, kind), 0)
+            if compile.plan.is_exact:  # so the excess is not the plan's doing
+                overrun = max(taken - getattr(call.footprint, kind), 0)
             seen = seen._replace(**{kind: max(getattr(seen, kind), taken)})
             if not (in_backward or call.is_checkpointed):
                 seen = seen._replace(held=max(seen.held, held))
             compile.measured = seen
-        self._add_sample(
-            Moment((), graph.name, in_backward), start, first.gradients, overrun
-        )
+        self._add_moment(Moment((), graph.name, in_backward), start + overrun)
         if call.is_recompute:
-            # What it saved now stands for a call that the checkpoint ran earlier.
+            # The original call's backward reads what this second run has saved.
             earlier = [c for c in self._checkpointed if c.compile.graph is graph]
             for original in earlier[-1:]:
                 self._checkpointed.remove(original)
@@ -121,13 +108,13 @@ class Recorder:
         if running is not None and event == "forward" and call and call.is_recompute:
             self._outer, running = self._outer or running, None
         if running is None:
-            self._add_sample(Moment(), self._peak, mark.gradients, 0)
+            self._add_moment(Moment(), self._peak)
         if call and event == "dropped" and not (running and call is running.call):
             self._waiting.pop(call, None)
             self._checkpointed = [c for c in self._checkpointed if c is not call]
         if running is None:
             if call and event in ("forward", "backward"):
-                self._running, self._latest = _Pass(call, mark, level), call
+                self._running = _Pass(call, mark, level)
         elif call is running.call and event in ("returned", "done", "retained"):
             self._end_pass(running, mark, level)
             self._running = self._outer and self._outer._replace(level=level)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch._guards import CompileContext, TracingContext
@@ -26,7 +26,10 @@ class GraphFacts(NamedTuple):
 
 @dataclass
 class CompileRecord:
-    """What a compile cache keeps beside the code. If empty, the code is not used."""
+    """What the compile cache keeps beside the code.
+
+    An entry whose record the planner has not filled in is never used.
+    """
 
     environment: object
     facts: GraphFacts | None = None
@@ -35,7 +38,7 @@ class CompileRecord:
 
 @dataclass
 class StepRequest:
-    """Under a step limit, or for a step's report."""
+    """The state of one compile that runs under a step limit, or for a step's report."""
 
     has_limit: bool
     # Whether a checkpoint of the user's is around the call that is being compiled.
@@ -44,9 +47,6 @@ class StepRequest:
     # The process's settings that decide which kernels run.
     environment: object
     may_use_the_cache: bool
-    # Whether its joint graph may be kept, to be cut again, and what keeps it.
-    may_keep_trace: bool = False
-    trace: Any = None
     # The planner's answer, if the graph is part of the step.
     answer: tuple[Controller, Compile] | None = None
     # For the planner to fill in. It is set once the graph has been traced.
@@ -57,9 +57,8 @@ class StepRequest:
     def join(self, controller: Controller, facts: GraphFacts) -> StepGraph:
         if (graph := controller.graphs.get(facts.identity)) is None:
             name = str(CompileContext.current_compile_id() or "unknown")
-            graph = controller.add_graph(
-                facts.identity, StepGraph(name, self.environment)
-            )
+            graph = StepGraph(name, controller.job)
+            controller.plans.add_graph(facts.identity, graph)
         is_ddp = getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None)
         graph.can_mix &= is_ddp is None and self.has_limit
         # A reentrant checkpoint's first run has no gradients, so it compiles later.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any, NamedTuple
 
@@ -65,9 +66,10 @@ class Buffer:
         # How many notes read it, and the saved tensors that are views of it.
         self.readers = 0
         self.saves: list[weakref.ref[Any]] = []
-        # Whether a note has made it, and whether that was an ``empty``.
+        # Whether a note has made it, and whether that op left it uninitialized.
         self.is_made = self.is_blank = False
-        # Whether it can neither be held nor rebuilt. Only on a tape that is recording.
+        # Set while its tape records, if its contents will be gone by the backward and
+        # cannot be rebuilt. No note that reads it can then be replayed.
         self.is_lost = False
         self.checksum: int | None = None
         self.watch(page)
@@ -82,15 +84,23 @@ class Buffer:
         page, self.page = self.page, None
         if page is None or (storage := page()) is None:
             return
-        # As in eager mode, the backward reads what is written, or else rejects it.
+        # Saved tensors get the storage itself. As in eager mode, the backward then
+        # reads the new values after a write through ``.data``, and otherwise raises.
         while self.saves:
             if (saved := self.saves.pop()()) is not None:
-                saved.keep(storage)
-        tape, self.storage = self.tape(), None
-        if self.maker is not None or not self.readers or tape is None:
-            return
-        if self.size <= SMALL or not tape.do_without(self):
+                saved.replace(functools.partial(saved.layout.on, storage))
+        tape = self.tape()
+        is_needed = self.maker is None and self.readers and tape is not None
+        if is_needed and (self.size <= SMALL or not tape.do_without(self)):  # type: ignore[union-attr]
             self.storage = copy_of(storage)
+        else:
+            self.storage = None
+
+    def before_set_data(self, tensor: Tensor) -> None:
+        """A node that has saved ``tensor`` itself will read its new ``.data``."""
+        for saved in [ref() for ref in self.saves]:
+            if saved is not None and saved.original() is tensor:
+                saved.replace(lambda: tensor)
 
 
 class View(NamedTuple):

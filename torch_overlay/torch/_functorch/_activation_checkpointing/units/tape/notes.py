@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from ...memory.ops import draws, facts_of
+from ...memory.generators import draws, GeneratorState
+from ...memory.ops import facts_of
 from .buffers import Buffer, Layout, View
 
 
@@ -21,7 +22,6 @@ _UNORDERED = re.compile(
     r"index_(add|put|reduce|copy)|scatter|::put|cum(sum|prod)|bincount|histc|unpool"
     r"|segment_reduce|embedding_bag|median|kthvalue|_backward"
 )
-_CPU_FLAGS = "mkldnn_enabled", "nnpack_enabled"
 _CUDA_FLAGS = (
     *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
     "cublas_allow_fp16_accumulation",
@@ -50,32 +50,37 @@ def _flag(name: str) -> Setting:
 
 
 def _precision(backend: str, op: str) -> Setting:
-    calls = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-    return Setting(*(functools.partial(call, backend, op) for call in calls))
+    get = functools.partial(torch._C._get_fp32_precision_getter, backend, op)
+
+    def set_precision(value: str) -> None:
+        # An op goes on inheriting its backend's precision, if that gives the value.
+        torch._C._set_fp32_precision_setter(backend, op, "none")
+        if get() != value:
+            torch._C._set_fp32_precision_setter(backend, op, value)
+
+    return Setting(get, set_precision)
+
+
+def _set_deterministic(is_on: bool) -> None:
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(is_on, warn_only=warns)
 
 
 @functools.cache
-def _settings(is_cpu: bool, calls_a_library: bool) -> list[Setting]:
+def _settings(is_cpu: bool, calls_a_library: bool, is_unordered: bool) -> list[Setting]:
     """A script may change these around one layer, as ``cudnn.flags`` does."""
     settings = [Setting(torch.get_default_dtype, torch.set_default_dtype)]
     if is_cpu:
-        settings.append(Setting(torch.get_num_threads, torch.set_num_threads))
+        threads = Setting(torch.get_num_threads, torch.set_num_threads)
+        settings += threads, _flag("mkldnn_enabled")
+    if is_unordered:
+        is_on = torch.are_deterministic_algorithms_enabled
+        settings.append(Setting(is_on, _set_deterministic))
     if calls_a_library:
-        flags = _CPU_FLAGS if is_cpu else _CUDA_FLAGS
+        flags = ("nnpack_enabled",) if is_cpu else _CUDA_FLAGS
         library = "mkldnn" if is_cpu else "cuda"
         settings += [*map(_flag, flags), *(_precision(library, op) for op in _PRECISE)]
     return settings
-
-
-def _generator(device: torch.device, arguments: Iterable[Any]) -> Setting:
-    generator = next((a for a in arguments if isinstance(a, torch.Generator)), None)
-    if generator is None and device.type != "cpu":
-        backend = torch.get_device_module(device)
-        calls = backend.get_rng_state, backend.set_rng_state
-        return Setting(*(functools.partial(call, device=device) for call in calls))
-    own = generator or torch.default_generator
-    # Unlike ``get_state``, a clone takes no room in a CPU's tensors.
-    return Setting(own.clone_state, lambda clone: own.set_state(clone.get_state()))
 
 
 class Traits(NamedTuple):
@@ -92,13 +97,13 @@ def traits_of(op: Any, device_type: str) -> Traits | None:
     facts = facts_of(op)
     if not facts.is_aten or facts.may_resize or facts.keeps_addresses:
         return None
-    name = op._schema.name
-    is_unordered = device_type != "cpu" and _UNORDERED.search(name)
-    if is_unordered or facts.is_foreach or _NEVER.search(name):
+    name, is_cpu = op._schema.name, device_type == "cpu"
+    is_unordered = bool(_UNORDERED.search(name))
+    if (is_unordered and not is_cpu) or facts.is_foreach or _NEVER.search(name):
         return None
     if torch.Tag.nondeterministic_bitwise in op.tags:
         return None
-    settings = _settings(device_type == "cpu", facts.rereads)
+    settings = _settings(is_cpu, facts.rereads, is_unordered)
     return Traits(bool(_BLANK.search(name)), bool(_OVERWRITES.search(name)), settings)
 
 
@@ -119,14 +124,14 @@ def mapped(
 class Result(NamedTuple):
     buffer: weakref.ref[Buffer]
     layout: Layout
-    # Its place among the op's results, or else the buffer that it was written over.
+    # Its index among the op's results. For an op in place, the buffer that it replaces.
     source: int | Buffer
 
 
 class Note:
     __slots__ = (
         *("op", "values", "names", "operands", "written", "results", "number"),
-        *("_settings", "_chosen", "_generator", "_state", "_read"),
+        *("_settings", "_chosen", "_rewind", "_read"),
     )
 
     def __init__(
@@ -134,7 +139,8 @@ class Note:
     ) -> None:
         self.op, self.number = op, number
         self._read: Iterable[Buffer] = ()
-        # Its arguments, with a view for each tensor. The last ones have these names.
+        # The op's arguments, with a ``View`` for each tensor. Keyword arguments come
+        # last, in the order of ``names``.
         self.values: list[Any] = []
         self.names = names
         self.operands: list[View] = []
@@ -142,10 +148,10 @@ class Note:
         self.results: list[Result] = []
         self._settings = traits.settings
         self._chosen = [setting.get() for setting in self._settings]
-        self._generator: Setting | None = None
+        self._rewind: GeneratorState | None = None
 
     def count_reads(self) -> None:
-        """Once it has all its operands."""
+        """Count this note as a reader of its operands' buffers, until it is freed."""
         self._read = {view.buffer for view in self.operands}
         for buffer in self._read:
             buffer.readers += 1
@@ -156,8 +162,7 @@ class Note:
 
     def keep_generator(self, device: torch.device) -> None:
         """For a random op that is about to run. The caller holds ``draws``."""
-        self._generator = _generator(device, self.values)
-        self._state = self._generator.get()
+        self._rewind = GeneratorState(device, self.values)
 
     def arguments(self, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         count = len(values) - len(self.names)
@@ -170,8 +175,8 @@ class Note:
                 if (now := setting.get()) != chosen:
                     undo.callback(setting.set, now)
                     setting.set(chosen)
-            if (generator := self._generator) is not None:
+            if self._rewind is not None:
                 undo.enter_context(draws)
-                undo.callback(generator.set, generator.get())
-                generator.set(self._state)
+                undo.callback(self._rewind.current().restore)
+                self._rewind.restore()
             yield

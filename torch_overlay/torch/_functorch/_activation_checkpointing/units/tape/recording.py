@@ -13,7 +13,7 @@ from ...memory.ledger import storage_of
 from ...memory.link import bytes_in
 from ...memory.ops import Facts, tensors_in, written_by
 from ...memory.pager import Pager
-from ...memory.pages import Kind, Page, Place, plainly
+from ...memory.pages import Page, Place, plainly
 from .buffers import Buffer, is_plain, layout_of, SMALL, View
 from .notes import mapped, Note, Result, Traits, traits_of
 from .saved import holders_of, Saved, Slot, slots_since
@@ -22,6 +22,9 @@ from .tapes import Tape, TapeState
 
 # So that a loop over a long sequence does not take the search minutes.
 _MOST_NOTES = 2**12
+# A checksum splits a storage into this many parts, of whole 8-byte words.
+_PARTS = 13
+_ROW_BYTES = 8 * _PARTS
 
 
 class _Unfit(Exception):
@@ -29,17 +32,14 @@ class _Unfit(Exception):
 
 
 def _checksum(storage: UntypedStorage) -> int:
-    """The host waits for it."""
+    """A hash of sums over parts, so that a reordering shows too. The host waits."""
     with plainly():
-        data, end = bytes_in(storage), storage.nbytes() // 8 * 8
-        total = int(data[:end].view(torch.int64).sum()) if end else 0
-        return hash((total, *data[end:].tolist())) if end < len(data) else total
-
-
-def _can_change_unseen(page: Page) -> bool:
-    """A parameter in foreign memory is in a checkpoint's mapped file, unless fixed."""
-    is_foreign = page.place is Place.FOREIGN and page.kind is not Kind.PARAMETERS
-    return is_foreign or page.is_fixed or page.pins > 0
+        data, end = bytes_in(storage), storage.nbytes() // _ROW_BYTES * _ROW_BYTES
+        if not end:
+            return hash(tuple(data.tolist()))
+        words = data[:end].view(torch.int64)
+        sums = words.view(_PARTS, -1).sum(1), words[::3].sum()[None], data[end:]
+        return hash(tuple(number for part in sums for number in part.tolist()))
 
 
 class Recording:
@@ -83,6 +83,10 @@ class Recording:
         self._buffers.append(buffer)
         return buffer
 
+    def _is_a_large_temporary(self, page: Page) -> bool:
+        """For an operand that no note has made, such as a custom function's result."""
+        return page.size > SMALL and page.number > self._older_pages
+
     def _buffer_in(self, storage: UntypedStorage) -> Buffer | None:
         buffer = self._latest.get(id(storage))
         page = None if buffer is None else buffer.page
@@ -98,10 +102,11 @@ class Recording:
             return tensor.detach().clone()
         if (buffer := self._buffer_in(storage)) is None:
             page = self.pager.page_of(storage, tensor)
-            if _can_change_unseen(page):
+            if page.can_change_unseen:
                 raise _Unfit
             buffer = self._new_buffer(page, None)
-            buffer.storage = storage
+            if not self._is_a_large_temporary(page):
+                buffer.storage = storage
         is_replaced = tensor is overwritten and tensor.nbytes == storage.nbytes()
         if buffer.is_blank and not is_replaced:
             raise _Unfit
@@ -177,18 +182,25 @@ class Recording:
             self._add_results(note, traits, written, results)
         return result
 
+    def forget(self, *tensors: Tensor) -> None:
+        """Let go of the weak references to those tensors."""
+        ids = set(map(id, tensors))
+        self._results = [ref for ref in self._results if id(ref()) not in ids]
+
     # The end
 
     def _cut_off_what_is_lost(self, held: set[int]) -> None:
-        """Autograd holds those storages. No large one is kept just for a replay.
+        """Take the notes off the tape whose operands will be gone by the backward.
 
-        A buffer that could only be rebuilt from a lost one is lost too, unless it is
-        held anyway. Then it is kept, and later notes start from there.
+        ``held`` has the keys of the storages that autograd has saved. A large temporary
+        that is not among them is *lost*, since keeping it just for a replay would raise
+        the peak. So is all that is made from it, up to the next buffer that is held.
         """
         for buffer in self._buffers:
-            if buffer.maker is None and buffer.page is not None and buffer.size > SMALL:
-                is_new = buffer.page.number > self._older_pages
-                buffer.is_lost |= is_new and buffer.page.key not in held
+            if buffer.maker is None and buffer.storage is None and not buffer.is_lost:
+                page = buffer.page
+                buffer.storage = page() if page and page.key in held else None
+                buffer.is_lost = buffer.storage is None
         for note in self.notes:
             if any(view.buffer.is_lost for view in note.operands):
                 for buffer in filter(None, (r.buffer() for r in note.results)):
@@ -220,7 +232,9 @@ class Recording:
                     Saved(self.tape, buffer, slot, empty)
                 saved.append(buffer)
             else:
-                buffer.page = None  # what may write to it from now on is not checked
+                buffer.page = (
+                    None  # unchecked writes may follow, so a replay rebuilds it
+                )
         return saved
 
     def signature(self, saved: list[Buffer]) -> Hashable:

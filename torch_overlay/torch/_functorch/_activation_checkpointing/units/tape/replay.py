@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DispatchKeySet
 
+from ...memory.mode import without_the_scripts_modes
 from ...memory.ops import tensors_in
 from ...memory.pager import Pager, this_thread
 from .buffers import Buffer, copy_of, layout_of, View
@@ -22,11 +23,12 @@ def batching_keys() -> DispatchKeySet:
 
 @contextlib.contextmanager
 def _as_below_autograd() -> Iterator[None]:
-    """The pager's mode sees these ops, but no tape. No operand needs a gradient."""
+    """Run replayed ops so that only the pager sees them, and autograd records none."""
     before = this_thread.tape, this_thread.is_replaying
     this_thread.tape, this_thread.is_replaying = None, True
     try:
         with (
+            without_the_scripts_modes(),
             torch.enable_grad(),  # some kernels make a backward's workspace only then
             torch._C._DisableAutocast(),
             torch._C.DisableTorchFunction(),
@@ -79,7 +81,8 @@ def _laid_out(tensor: Tensor, result: Result, size: int) -> UntypedStorage:
     return storage
 
 
-def _share(pager: Pager, storage: UntypedStorage) -> None:
+def share(pager: Pager, storage: UntypedStorage) -> None:
+    """Keep its memory from being reused while any stream may still be reading it."""
     if pager.link.has_several_streams:
         pager.share([storage])
 
@@ -91,7 +94,7 @@ def _run(note: Note, pager: Pager, is_last_time: bool) -> list[Buffer]:
     def tensor(view: View) -> Tensor:
         if (storage := targets.get(id(view.buffer))) is None:
             storage = storage_of_buffer(view.buffer)
-        _share(pager, storage)
+        share(pager, storage)
         return view.layout.on(storage)
 
     args, kwargs = note.arguments(mapped(tensor, View, note.values))
@@ -105,11 +108,12 @@ def _run(note: Note, pager: Pager, is_last_time: bool) -> list[Buffer]:
             storage = targets[id(result.source)]
         else:
             storage = _laid_out(tensors[result.source], result, buffer.size)
-        _share(pager, storage)
+        share(pager, storage)
         buffer.storage = storage
         if buffer.saves:  # the backward may write to it
             buffer.watch(page := pager.page_of(storage))
-            # So the guide knows when it is due, should a later step keep it.
+            # With the original's label, this use is on the guide's timeline. A later
+            # step that evicts the original instead can then fetch it in time.
             page.label = buffer.label
         if is_last_time:
             buffer.maker = None
@@ -123,6 +127,8 @@ def rebuild(buffer: Buffer, pager: Pager, is_last_time: bool) -> UntypedStorage:
     Otherwise the notes stay for another backward, and only what is saved stays rebuilt.
     """
     notes = _missing(buffer)
+    with pager.lock:
+        pager.link.join()  # an operand may have been written on another stream
     last_use = {}
     for note in () if is_last_time else reversed(notes):
         last_use.update({id(view.buffer): note.number for view in note.operands})

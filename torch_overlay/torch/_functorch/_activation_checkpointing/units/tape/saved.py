@@ -7,11 +7,11 @@ other objects than it has saved.
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ...memory.pages import Page
@@ -31,7 +31,11 @@ class Slot(NamedTuple):
     tensor: Tensor
 
     def may_be_hooked(self) -> bool:
-        """A custom backward may write to it unseen. An edit has to stay an error."""
+        """False for a custom function's tensor, which its backward may write to unseen.
+
+        Also False if the tensor has been edited in place since it was saved. Autograd
+        has to raise that error in the backward, and a hook would hide it.
+        """
         if self.node is None or isinstance(self.node, BackwardCFunction):
             return self.node is None
         try:
@@ -47,9 +51,14 @@ def _slot_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
+def _node_of(tensor: Tensor) -> Any:
+    """A view saves nothing, and its own ``grad_fn`` may raise after an edit."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
+
+
 def slots_since(first_node: int, results: Iterable[Tensor]) -> Iterator[Slot]:
     """Those of the nodes behind ``results``, back to that sequence number."""
-    stack, seen = [result.grad_fn for result in results], set()
+    stack, seen = [_node_of(result) for result in results], set()
     while stack:
         node: Any = stack.pop()
         if node is None or node in seen or node._sequence_nr() < first_node:
@@ -68,8 +77,9 @@ def slots_since(first_node: int, results: Iterable[Tensor]) -> Iterator[Slot]:
 
 
 def holders_of(pages: Iterable[Page]) -> Iterator[Slot]:
-    """A page's watcher may keep a ``tensor`` for later, and take hooks as a node's
-    does.
+    """The watchers of those pages that hold a ``tensor``, and take hooks like a node.
+
+    A deferred tensor holds its operands that way, so tapes can drop those too.
     """
     for page in pages:
         for holder in (watcher() for watcher in page.watchers or ()):
@@ -83,7 +93,8 @@ class Saved:
     __slots__ = (
         "tape",
         "buffer",
-        "kept",
+        "original",
+        "_get",
         "layout",
         "counter",
         "version",
@@ -94,20 +105,25 @@ class Saved:
         """``empty`` is a tensor with no elements, on the same device."""
         self.tape, self.layout = tape, layout_of(slot.tensor)
         self.buffer: Buffer | None = buffer
-        self.kept: Any = None
+        self.original = weakref.ref(slot.tensor)
+        self._get: Any = None
         # It shares the tensor's version, but not its memory.
         self.counter, self.version = slot.tensor.detach(), slot.tensor._version
         self.counter.data = empty
         buffer.saves.append(weakref.ref(self))
-        # The node keeps the first function as well, which must not hold on to ``self``.
+        # The node keeps the pack hook even after its backward. So the hook gives up
+        # ``self`` when it is called, or the buffer would never be freed.
         packed = [self]
         slot.raw.register_hooks(lambda _: packed.pop(), Saved.unpack)
 
-    def keep(self, storage: UntypedStorage) -> None:
-        self.kept, self.buffer = storage, None
+    def replace(self, get: Callable[[], Tensor]) -> None:
+        """From now on, the backward gets its tensor from ``get``, and not the tape."""
+        if (buffer := self.buffer) is not None:
+            buffer.saves = [ref for ref in buffer.saves if ref() is not self]
+        self._get, self.buffer = get, None
 
     def unpack(self) -> Tensor:
-        if self.counter._version != self.version:
+        if self.version not in (None, self.counter._version):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been "
                 f"modified by an inplace operation: [{self.layout.dtype} "
@@ -115,4 +131,15 @@ class Saved:
                 f"expected version {self.version} instead."
             )
         buffer = self.buffer
-        return self.layout.on(self.kept if buffer is None else self.tape.read(buffer))
+        return self._get() if buffer is None else self.layout.on(self.tape.read(buffer))
+
+
+def register_hooks(original: Any, raw: Any, pack_hook: Any, unpack_hook: Any) -> None:
+    """Wraps ``SavedTensor.register_hooks``, which refuses a second pair of hooks."""
+    if IS_SUPPORTED and raw.unpack_hook is Saved.unpack:
+        with torch.no_grad():
+            packed = pack_hook(raw.data.unpack())
+        raw.data.replace(functools.partial(unpack_hook, packed))
+        raw.data.version = None  # autograd checks no hooked tensor for edits
+    else:
+        original(raw, pack_hook, unpack_hook)

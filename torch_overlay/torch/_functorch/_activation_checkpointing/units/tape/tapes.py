@@ -13,7 +13,7 @@ from torch import UntypedStorage
 
 from ...memory.pager import Pager
 from .buffers import Buffer
-from .replay import is_at_hand, rebuild, storage_of_buffer
+from .replay import is_at_hand, rebuild, share, storage_of_buffer
 
 
 class TapeState(enum.Enum):
@@ -24,10 +24,11 @@ class TapeState(enum.Enum):
 
 
 def _gain_of_dropping(buffer: Buffer) -> int:
-    """It has just let go of its storage, which something else may still have."""
+    """The bytes freed, now that the buffer has let go of its storage."""
     if (page := buffer.page) is None or (storage := page()) is None:
         return buffer.size
-    # The next tape keeps its input until its own backward, so a replay would only cost.
+    # Something else holds the storage. If that is the next tape, as its input, it stays
+    # until the backward anyway. The buffer then takes it back, to spare the replay.
     others = (watcher() for watcher in page.watchers or ())
     if any(isinstance(other, Buffer) and other.storage is storage for other in others):
         buffer.storage = storage
@@ -35,7 +36,7 @@ def _gain_of_dropping(buffer: Buffer) -> int:
 
 
 class Tape:
-    """Its saved tensors keep it alive."""
+    """A tape lives as long as autograd holds any of its saved tensors."""
 
     # Its ``prices.Prices``, once it has ended.
     prices: Any
@@ -47,25 +48,29 @@ class Tape:
         self.saved: list[weakref.ref[Buffer]] = []
         # The bytes of its saved buffers, and of those that are dropped.
         self.size = self.dropped = 0
-        # How far down its ladder it is, and whether it has ever been.
+        # The index of its next rung, and whether it has ever dropped anything.
         self.rung, self.has_dropped = 0, False
 
     def _buffers(self) -> list[Buffer]:
         return [buffer for ref in self.saved if (buffer := ref()) is not None]
 
     def _spend(self) -> None:
-        """What is at hand now stays, so its notes and their operands can be freed."""
+        """Drop nothing more. The notes of buffers that have their values are freed."""
         self.state = TapeState.SPENT
         for buffer in self._buffers():
             if buffer.saves and is_at_hand(buffer):
                 buffer.maker = None
 
     def do_without(self, operand: Buffer) -> bool:
-        """A large operand is about to be written. False if it has to be copied.
+        """Stop depending on a large operand that is about to be written, if possible.
 
-        FSDP frees a block's parameters that way, and a copy would undo its sharding.
+        If this returns False, the caller has to copy the operand. FSDP frees a block's
+        parameters by writing to them, and a copy would undo its sharding.
         """
-        with self._lock:
+        # The caller may hold the lock on random draws, which a replay may await.
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
             if self.state is TapeState.RECORDING:
                 operand.is_lost = True
             elif self.state is TapeState.WAITING and not self.has_dropped:
@@ -73,6 +78,8 @@ class Tape:
             else:
                 return False
             return True
+        finally:
+            self._lock.release()
 
     def step_down(self) -> int | None:
         """Drop the next rung's buffers. Returns their bytes, or None if it cannot."""
@@ -86,6 +93,7 @@ class Tape:
             self.rung, self.has_dropped = self.rung + 1, True
             for buffer in (self.saved[place]() for place in rung.buffers):
                 if buffer is not None and buffer.storage is not None and buffer.maker:
+                    share(self.pager, buffer.storage)
                     buffer.storage = None
                     size += _gain_of_dropping(buffer)
             self.dropped += size
@@ -98,6 +106,9 @@ class Tape:
             is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
             if self.state is TapeState.WAITING and not is_retained:
                 self._spend()
+                # The script may keep a node that this backward does not run, such as
+                # that of a logged statistic. Its notes must not keep their operands.
+                torch.autograd.Variable._execution_engine.queue_callback(self.restore)
             if is_at_hand(buffer):
                 return storage_of_buffer(buffer)
             before, self.state = self.state, TapeState.REPLAYING
@@ -110,7 +121,7 @@ class Tape:
         return storage
 
     def restore(self) -> None:
-        """Rebuild all that is dropped, since no write will be seen from now on."""
+        """Rebuild all that is dropped and still saved, so that no note is needed."""
         with self._lock:
             self._spend()
             for buffer in self._buffers():

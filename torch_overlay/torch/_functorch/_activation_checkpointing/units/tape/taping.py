@@ -20,6 +20,7 @@ from ...graphs.autograd_nodes import in_backward
 from ...memory.ledger import storage_of
 from ...memory.mode import compiled_frames_callback, hidden_from_dynamo, Pagers
 from ...memory.pager import this_thread
+from ...memory.pages import plainly
 from .blocks import Blocks, find_blocks
 from .dropping import Dropping
 from .recording import Recording
@@ -31,6 +32,9 @@ log = logging.getLogger(__name__)
 # Outside any block, a tape ends at the next module once it has allocated this share of
 # the target. A backward rebuilds a whole tape at once.
 _LONGEST = 1 / 4
+# It also ends once it has this many notes. A loop over a sequence then gives tapes that
+# are alike whatever its length, and their ladder is searched only once.
+_MANY_NOTES = 256
 
 
 @dataclass
@@ -59,7 +63,7 @@ class _Scopes(threading.local):
         self.blocks = Blocks(set(), {})
         # The modules with parts that the outermost call has run outside any block.
         self.called: set[int] = set()
-        # What the tape had allocated when a module with parts last ended.
+        # The tape's ``made`` when a module with submodules last returned.
         self.made_at_last_end = 0
 
 
@@ -102,9 +106,9 @@ class Taping:
         scope, pager = self._scopes.stack[-1], recording.pager
         trust, ops = scope.trust, {note.op for note in recording.notes}
         if not (scope.is_checked or ops <= trust.ops):
-            trust.needs_check = True  # it keeps what it saves, this once
+            trust.needs_check = True  # this call was not checked, so it drops nothing
             return
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with plainly(), torch._C._DisableFuncTorch():
             scope.dropping.finish(recording)
         if scope.is_checked:
             trust.ops |= ops
@@ -113,7 +117,7 @@ class Taping:
             log.debug("%s writes where no mode sees it", type(scope.module).__name__)
             trust.has_unseen_write = True
         del recording
-        # The code after the last block would be rebuilt at once, for no gain.
+        # Only blocks drop here. What follows the last one is needed again at once.
         if pager.policy.limit == "lowest" and scope.is_block:
             pager.drop(math.inf)
 
@@ -135,7 +139,7 @@ class Taping:
 
     def _outermost_scope(self, module: nn.Module) -> _Scope | None:
         if (blocks := self._blocks.get(module)) is None:
-            blocks = self._blocks[module] = find_blocks(module, Blocks(set(), {}))
+            blocks = self._blocks[module] = find_blocks(module)
         self._scopes.blocks, self._scopes.called = blocks, set()
         # A script may call its blocks itself, with no module around them.
         is_repeated = self._first_of.setdefault(type(module), id(module)) != id(module)
@@ -148,13 +152,17 @@ class Taping:
                 return True
             pager = recording.pager
             room = pager.demand if pager.policy.limit == "lowest" else pager.target
-            return recording.made > _LONGEST * room
+            return (
+                recording.made > _LONGEST * room or len(recording.notes) > _MANY_NOTES
+            )
         if recording is None or (count := scopes.blocks.inner.get(id(module))) is None:
             return False
         kept = sum(t.nbytes for t in args if storage_of(t) is not None)
-        # Between the experts of a mixture, large tensors are made and much is alive.
+        # Inner blocks are in a row if little is allocated between them. That rules out
+        # the experts of a mixture, between which a cut would keep too much alive.
         is_in_a_row = 2 * (recording.made - scopes.made_at_last_end) <= kept
-        # Each outer block then keeps one more input, and rebuilds less at once.
+        # A cut costs each of the ``count`` outer blocks one more kept input. It pays if
+        # the backward then rebuilds that much less at once.
         return is_in_a_row and recording.made > count * kept
 
     def _scope_of_call(self, module: nn.Module, args: Any) -> _Scope | None:
