@@ -36,7 +36,7 @@ def _build(folder: Path, package: Path) -> None:
 
 
 def _check(backend: str | None) -> None:
-    """Asking torch takes seconds, so the usual names are taken on trust."""
+    """Refuse an unknown backend. The usual names are trusted, since torch is slow."""
     if backend not in (None, "aot_eager", "inductor", "none"):
         code = "import sys, torch._dynamo; torch._dynamo.lookup_backend(sys.argv[1])"
         command = [sys.executable, "-c", code, backend]

@@ -35,7 +35,7 @@ def _present_one(file: Path, report: Report) -> None:
 
 
 def _worth_showing(reports: list[tuple[Path, Report]]) -> list[tuple[Path, Report]]:
-    """The steps first. Of a rank's steps, and of a graph's plans, only the last."""
+    """The last report of each rank's step, and then the last of each graph."""
     steps = {
         report["rank"]: (f, report) for f, report in reports if report["kind"] == "step"
     }

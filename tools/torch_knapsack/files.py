@@ -28,7 +28,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _remove_if_empty(folder: Path) -> None:
-    """A package that the series added goes with its last module."""
+    """Remove an empty folder, so that an added package goes with its last module."""
     for empty in (folder / "__pycache__", folder):
         with contextlib.suppress(OSError):
             empty.rmdir()

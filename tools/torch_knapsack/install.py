@@ -18,7 +18,7 @@ def _is_patched(target: Target, record: Record, path: str) -> bool:
 
 
 def _reinstalled(target: Target, record: Record) -> bool:
-    """pip replaces torch's own files, and leaves the added ones and the record."""
+    """Whether pip has replaced torch, which leaves the added files and the record."""
     own = [path for path, data in record.originals.items() if data is not None]
     if any(_is_patched(target, record, path) for path in own):
         return False

@@ -19,7 +19,7 @@ _WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParalle
 
 
 def kind_of(module: nn.Module) -> Hashable:
-    """Equal for the copies of a block."""
+    """A key that is equal for the copies of a block."""
     shapes = tuple(
         (name, None if nn.parameter.is_lazy(p) else p.shape)
         for name, p in module.named_parameters()
@@ -38,7 +38,7 @@ def is_compiled_by_the_script(module: nn.Module) -> bool:
 
 
 def _can_be_compiled(module: nn.Module) -> bool:
-    """Not a container, a wrapper, or one of PyTorch's single layers."""
+    """False for a container, a wrapper, and a single layer of PyTorch's."""
     if isinstance(module, torch.jit.ScriptModule):
         return False
     kind = type(module)
@@ -92,7 +92,7 @@ def block(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 class Blocks:
-    """Nothing is stored on a module, so its copies and pickles are as they were."""
+    """The compiled blocks. Nothing is stored on a module, so copies of it are plain."""
 
     def __init__(self, backend: str) -> None:
         self._backend = backend

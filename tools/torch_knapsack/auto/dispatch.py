@@ -26,7 +26,7 @@ class _Calls(threading.local):
 
 
 def _compile(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Importing Dynamo takes seconds, so it is adapted only once something compiles."""
+    """Wraps ``torch.compile``. Dynamo is slow to import, so it is adapted only now."""
     from .deferred import graphs
 
     graphs.install()

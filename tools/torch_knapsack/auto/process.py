@@ -48,7 +48,7 @@ def pager_of(device: torch.device) -> Any:
 
 
 def with_its_own_code(function: Callable[..., Any]) -> types.FunctionType:
-    """Dynamo keeps graphs by code object, and what it knows of their sizes by name."""
+    """A copy of ``function`` for which Dynamo keeps its own graphs and sizes."""
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_numbers)}")
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 

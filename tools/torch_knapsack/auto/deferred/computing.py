@@ -11,7 +11,8 @@ from torch._functorch._activation_checkpointing.units.tape.replay import batchin
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-# A write to a leaf waits for it, since another thread may be reading that leaf.
+# Held while a recipe runs. A write to a leaf takes it too, since another thread may be
+# reading that leaf.
 one_at_a_time = threading.RLock()
 
 
@@ -24,7 +25,7 @@ running = _Running()
 
 @contextlib.contextmanager
 def computing() -> Iterator[None]:
-    """Only the pager sees these ops, whichever modes the script has on."""
+    """Run a recipe's ops so that only the pager sees them, and no script's mode."""
     if running.is_on:
         yield
         return

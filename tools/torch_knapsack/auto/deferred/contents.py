@@ -22,7 +22,7 @@ _pending: weakref.WeakKeyDictionary[Contents, None] = weakref.WeakKeyDictionary(
 
 
 class Contents:
-    """Of one storage, which stays empty until they are read."""
+    """The recipe for one storage's values. The storage is empty until they are read."""
 
     def __init__(self, value: Value, meta: Tensor, is_large: bool) -> None:
         # None once they have been read.
@@ -65,12 +65,12 @@ class View:
     """The view ops that lead from some contents to one tensor."""
 
     def __init__(self, parent: View | None, op: Any = None, args: Any = ()) -> None:
-        """``args`` are those after the tensor, by position."""
+        """``args`` are the view op's arguments after the tensor, by position."""
         self._parent, self._op, self._args = parent, op, args
         self._base: Value | None = None
 
     def value(self, base: Value) -> Value:
-        """An op in place gives the contents another ``base``."""
+        """This view's recipe, given the contents' present one."""
         if self._parent is None:
             return base
         if base is not self._base:

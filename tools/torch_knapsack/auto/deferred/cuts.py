@@ -13,7 +13,7 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class Counts:
-    """Of a mask: how many elements it picks before each place along its ``dim``."""
+    """How many elements a mask picks before each place along its ``dim``."""
 
     dim: int
     before: Sequence[int]
@@ -23,7 +23,7 @@ _counts: weakref.WeakValueDictionary[object, Counts] = weakref.WeakValueDictiona
 
 
 def counts_of(mask: Tensor) -> Counts:
-    """Equal masks get the same object. The host waits, as it does for any mask."""
+    """A mask's counts. Equal masks get the same object. The host waits for them."""
     dim = next((dim for dim, size in enumerate(mask.shape) if size > 1), 0)
     before = (0, *mask.reshape(mask.size(dim), -1).sum(1).cumsum(0).tolist())
     return _counts.setdefault((dim, before), Counts(dim, before))
@@ -59,7 +59,7 @@ class Cut(NamedTuple):
         return range(self.counts.before[start], self.counts.before[stop])
 
     def within(self, start: int, length: int) -> Cut:
-        """For a tensor that has only that stretch of this one's places."""
+        """The cut of a tensor with only ``length`` of these places, from ``start``."""
         low, high = (min(max(end - start, 0), length) for end in (self.low, self.high))
         return self._replace(low=low, high=high, shift=self.shift - start)
 
@@ -83,7 +83,10 @@ class Cut(NamedTuple):
 def possible_cuts(
     shape: Sequence[int], others: Iterable[Sequence[int]], masks: Iterable[Counts]
 ) -> Iterator[Cut]:
-    """A dimension may be several of another tensor's, which a reshape has merged."""
+    """The cuts that a tensor of ``shape`` could have.
+
+    One of its dimensions may be several of another tensor's, merged by a reshape.
+    """
     runs = {
         tuple(other[start:stop])
         for other in others

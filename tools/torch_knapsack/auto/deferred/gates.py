@@ -30,7 +30,7 @@ def _gate(ordinary: Callable[[Any], Any], gradients: tuple[Any, ...]) -> Any:
 
 
 def guard_the_next_nodes(ordinary: Callable[[Any], Any]) -> None:
-    """The node that is running, if there is one, may return a deferred gradient.
+    """Put a gate before each node that gets the running node's gradients.
 
     ``ordinary`` reads such a gradient, and returns any other as it is.
     """

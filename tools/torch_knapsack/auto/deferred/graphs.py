@@ -44,7 +44,7 @@ _FUNCTIONS = {operator.getitem, operator.mul, operator.truediv, torch.tanh}
 
 
 def _version(tensor: Tensor) -> int:
-    """It grows with each change in place. Inference tensors keep no count."""
+    """The number of changes in place. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -164,7 +164,7 @@ def install() -> None:
         return lambda *args: tail.run(args, compiled(*args))
 
     def wrap_input(self: Any, value: object) -> Any:
-        """A graph that is given deferred logits gets their values."""
+        """Have Dynamo read a deferred input, so that a graph gets ordinary values."""
         if type(value) is not Deferred:
             return wrap(self, value)
         install_guard(self.source.make_guard(GuardBuilder.TYPE_MATCH))

@@ -29,7 +29,7 @@ _WORTH_IT = (2.5, 1 / 4), (12, 1 / 16)
 _LOWEST_SHARE = 1 / 8
 # A loss holds about this many such tensors at once.
 _COPIES = 4
-# The ops that are called from these may have their results used by address.
+# No recipe starts under these modules, which may use an op's result by its address.
 _KERNELS = (
     "torch._functorch._aot_autograd",
     "torch._inductor",
@@ -59,7 +59,7 @@ def has_no_room(pager: Pager, size: int) -> bool:
 
 
 def _seed(call: Any) -> int:
-    """The elements of its largest operand. Weights count only if all are weights."""
+    """The elements of the op's largest operand. Weights count only if all are."""
     sizes, weights = list[int](), [0]
     for tensor in call.tensors:
         if (storage := storage_of(tensor)) is None:
@@ -92,8 +92,8 @@ class Origins:
         is_large = any(growth >= n and size > share * target for n, share in _WORTH_IT)
         if not in_backward():
             return is_large and has_no_room(pager, _COPIES * size)
-        # What a backward holds depends on the measured rates, so it follows its
-        # forward.
+        # The room in a backward depends on measured rates, which vary between runs. So
+        # a backward defers what is about as large as what its forward deferred.
         is_alike = 2 * size > self._least_before and growth >= _WORTH_IT[0][0]
         if torch.is_grad_enabled():  # a checkpoint has to do what its forward did
             return is_large and is_alike
@@ -101,8 +101,8 @@ class Origins:
 
     def _is_wanted(self, call: Any) -> bool:
         if "empty" in call.op.name():
-            # A library may allocate a model's size and drop it, to warm the allocator
-            # up.
+            # A library may allocate a buffer of its model's size and drop it unused, to
+            # warm the allocator up.
             is_flat = (
                 call.op is torch.ops.aten.empty.memory_format and len(call.args[0]) == 1
             )

@@ -47,7 +47,7 @@ def _visit(step: Step, found: dict[Step, None]) -> None:
 
 
 def steps_behind(sinks: Iterable[Step]) -> list[Step]:
-    """With the sinks, the earliest first."""
+    """The steps that the sinks need, and the sinks themselves, the earliest first."""
     found: dict[Step, None] = {}
     for sink in sinks:
         _visit(sink, found)
@@ -55,7 +55,7 @@ def steps_behind(sinks: Iterable[Step]) -> list[Step]:
 
 
 def leaves_behind(sinks: Iterable[Step]) -> list[Leaf]:
-    """Each one once, the earliest first."""
+    """The leaves that the sinks need, each once, the earliest first."""
     operands = (o for step in steps_behind(sinks) for o in step.operands)
     return list(dict.fromkeys(o for o in operands if isinstance(o, Leaf)))
 
@@ -100,7 +100,7 @@ def _follow(step: Step, way: Way, route: Route, budget: float) -> bool:
 
 
 def route_of(sink: Step, way: Way, length: int, budget: float) -> Route | None:
-    """None unless every large value behind the sink can be had in those slices."""
+    """The route that gives the sink that way; None if a large value cannot follow."""
     route = Route(sink, way, length, {}, set())
     return route if _follow(sink, way, route, budget) else None
 

@@ -37,8 +37,9 @@ aten = torch.ops.aten
 _MOST_DEPTH = 96
 # A tensor of this share of the target is large, whatever it is made from.
 _LARGE = 1 / 4
-# For a result that is smaller than that, and for one that is not: the most matmuls in a
-# row behind it, and the most that its leaves may take, as a share of its own size.
+# Limits on a recipe, for a result under _LARGE and for one over it: the most matmuls in
+# a row behind the result, and the most that its leaves may take, as a share of its
+# size.
 _MOST_PRODUCTS, _MOST_HELD = (2, 4), (0.9, 2.5)
 _FACTORY = re.compile(r"(?:new_)?(zeros|ones|full|empty)(?:_like)?")
 # For operands that are not contiguous, their meta kernels give other strides.
@@ -71,11 +72,12 @@ def _as_indices(args: Any) -> tuple[Any, Any]:
 def step_of(
     op: Any, args: Any, kwargs: dict[str, Any], device: torch.device
 ) -> Step | None:
-    """None if the op cannot run in slices. ``device`` is that of its large operands."""
+    """The op as a step; None if it has no slices. Large operands are on ``device``."""
     facts, counts = facts_of(op), None
     if not facts.is_aten or facts.is_seeded or op._schema.is_mutable or facts.written:
         return None
-    # Only on CUDA do its statistics then have the type that its meta kernel gives them.
+    # In 16 bits, a layer norm's statistics have the type that its meta kernel gives
+    # them only on CUDA.
     if (
         op is aten.native_layer_norm.default
         and args[0].itemsize < 4
@@ -133,14 +135,17 @@ def step_of(
 
 
 def _holds_too_much(step: Step, most: float) -> bool:
-    """A running average, say, would otherwise keep all that it has been given."""
+    """Whether the recipe's leaves take over ``most`` bytes.
+
+    A running average, say, would otherwise keep all that it has been given.
+    """
     leaves = leaves_behind([step])
     copies = sum(leaf.size for leaf in leaves if leaf.is_parameter and leaf.is_a_copy)
     return sum(step.held.values()) + copies > most
 
 
 def _is_dear(step: Step) -> bool:
-    """Attention's backward, say, would run again for each of its results."""
+    """Whether it is costly, and would run again for each of its several results."""
     return len(step.form.results) > 1 and facts_of(step.op).rereads
 
 
@@ -158,8 +163,8 @@ def _stays_large(step: Step) -> bool:
     )
     if 2 * meta.numel() <= 3 * step.seed or not (is_huge or 4 * meta.numel() >= most):
         return False
-    # Or else a model's residual stream would become one recipe, from its first layer
-    # on.
+    # These limits keep a model's residual stream from becoming one recipe, from its
+    # first layer on.
     size = meta.numel() * max(meta.itemsize, 4 * (not meta.is_floating_point()))
     is_short = in_backward() or step.products <= _MOST_PRODUCTS[is_huge]
     return is_short and not _holds_too_much(step, _MOST_HELD[is_huge] * size)
@@ -269,7 +274,7 @@ def _in_place(op: Any, args: Any, kwargs: dict[str, Any], device: torch.device) 
 
 
 def _dropout(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The mask is drawn whole, by the same kernel, and is kept with a byte for each."""
+    """Defer a dropout. Its mask is drawn whole, as in eager mode, and kept as bool."""
     x, given = args[0], named(op, args, kwargs)
     if not x.is_floating_point() or not _is_unread(x) or given.get("train") is False:
         return NotImplemented

@@ -32,7 +32,10 @@ _LOWEST_SHARE, _LEAST_BYTES = 1 / 2, 2**17
 
 
 def _budget(sinks: list[Step]) -> int:
-    """A power of two, so that a little more or less free memory changes no bits."""
+    """The bytes that the slices may take.
+
+    It is a power of two, so that a little more or less free memory changes no bits.
+    """
     pager = pager_of(steps_behind(sinks)[0].device)
     if pager is None or pager.policy.limit in (None, "lowest"):
         size = sum({leaf.key: leaf.size for leaf in leaves_behind(sinks)}.values())
@@ -43,9 +46,7 @@ def _budget(sinks: list[Step]) -> int:
 
 
 def _kept(value: Value) -> Tensor:
-    """A small value that a run needs whole is kept, since the next one will need it
-    too.
-    """
+    """Compute a value whole. A small one is kept, since the next run needs it too."""
     if (tensor := value.step.kept.get(value.index)) is None:
         tensor = computed(value)
         if 8 * tensor.numel() <= value.step.largest:
@@ -80,8 +81,8 @@ def _run(outs: dict[Step, list[Tensor]], like: Grid | None, picks: bool) -> list
                         used = Grid(routes[0].length, count, is_apart)
                         used.note([first], routes, outs[first])
                     return [sinks[own.index(route.sink)] for route in routes]
-        # It has no axis. Its operands are computed whole, though each perhaps in
-        # slices.
+        # The sink has no axis, so it runs whole. Each of its operands may still be
+        # computed in slices.
         is_copy = first.op is aten.alias.default
         step = first.operands[0].step if is_copy else first  # type: ignore[union-attr]
         values = dict.fromkeys(o for o in step.operands if isinstance(o, Value))

@@ -57,7 +57,7 @@ def _run_slice(
 
 
 def _add_rows(total: Tensor, rows: Tensor, indices: Tensor, padding: int) -> Tensor:
-    """An embedding's own backward would make a whole table for each slice."""
+    """Add a slice of an embedding's gradient. Its own op would make a whole table."""
     rows, indices = rows.reshape(-1, total.size(1)), indices.flatten()
     if total.is_cpu:  # each device has another op that adds in a fixed order
         total.index_add_(0, indices, rows)
@@ -71,7 +71,7 @@ def _add_rows(total: Tensor, rows: Tensor, indices: Tensor, padding: int) -> Ten
 def _add_slice(
     step: Step, way: Way, span: range, operands: list[Tensor], total: Tensor | None
 ) -> Tensor:
-    """For a step whose one result is a sum over the slices. Returns the total so far.
+    """Add one slice's part to ``total``, for a step whose result is a sum over slices.
 
     A part is not rounded to 16 bits, since the whole sum would not be.
     """
@@ -105,7 +105,7 @@ def _spans(length: int, count: int) -> Iterator[range]:
 
 @contextlib.contextmanager
 def _as_one_op(outs: list[Tensor], leaves: list[Tensor], size: int) -> Iterator[None]:
-    """Every slice uses those tensors, so they stay on the device while there is room.
+    """Pin the tensors that every slice uses, as far as there is room.
 
     ``size`` is what the slices themselves take.
     """
@@ -193,7 +193,7 @@ def run_in_slices(
 
 
 def run_whole(steps: list[Step], known: dict[Value, Tensor]) -> list[Tensor]:
-    """The last one's results."""
+    """Run the steps with no slicing, and return the results of the last."""
     uses = Counter(o for step in steps for o in step.operands if isinstance(o, Value))
 
     def operand_of(operand: Operand) -> Tensor:

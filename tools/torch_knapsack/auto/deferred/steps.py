@@ -35,7 +35,7 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 class Leaf:
-    """Its values never change. A tape may drop them, and rebuild them when asked."""
+    """An ordinary tensor that a recipe reads. A tape may drop it, and rebuild it."""
 
     is_a_copy = False
 
@@ -64,7 +64,7 @@ class Leaf:
         return self._get()
 
     def __call__(self) -> None:
-        """Something is about to write to its storage."""
+        """Called before a write to its storage. It copies what is still needed."""
         with one_at_a_time:
             tensor, self.is_a_copy = self.tensor, True
             if tensor.nbytes < tensor.untyped_storage().nbytes():
@@ -143,7 +143,7 @@ def _new_form(op: Any, args: Any, kwargs: dict[str, Any]) -> Form | None:
 
 
 def form_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Form | None:
-    """None if its results cannot be known without the values."""
+    """The shapes of a call's results; None if they depend on the operands' values."""
     if (key := (op, _key(args), _key(tuple(kwargs.items())))) not in _forms:
         if len(_forms) > _MOST_FORMS:
             _forms.clear()
@@ -152,7 +152,7 @@ def form_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Form | None:
 
 
 class Step:
-    """Its arguments have a leaf or a value for each tensor."""
+    """One op of a recipe. Its arguments have a leaf or a value for each tensor."""
 
     # If its indices come from a mask: a ``cuts.Counts``.
     counts: Any = None
@@ -197,12 +197,12 @@ class Step:
 
     @staticmethod
     def of(op: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> Value:
-        """For an op with one result, and arguments that are known to suit it."""
+        """The value of a new step, for an op with one result and valid arguments."""
         if (form := form_of(op, args, kwargs)) is None:
             raise AssertionError(f"{op} does not take these arguments")
         return Value(Step(op, args, kwargs, form, device))
 
     def arguments(self, operands: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """With those in place of its operands."""
+        """The step's arguments, with ``operands`` in place of its own."""
         given = iter(operands)
         return mapped(lambda _: next(given), (self.args, self.kwargs))

@@ -52,8 +52,8 @@ class Deferred(Tensor):
 
     contents: Contents
     view_ops: View
-    # The ordinary tensor that has stood in for it, with the history of each at the
-    # time.
+    # The ordinary tensor that ``ordinary`` has returned, with its ``grad_fn`` and this
+    # tensor's at that time. A change in either shows an edit in place.
     _stand_in: tuple[Tensor, object, object] | None = None
 
     @staticmethod
@@ -73,7 +73,7 @@ class Deferred(Tensor):
 
     @property
     def recipe(self) -> Value | None:
-        """None once it has been read."""
+        """The recipe for its values; None once it has been read."""
         base = self.contents.value
         return None if base is None else self.view_ops.value(base)
 
@@ -84,7 +84,7 @@ class Deferred(Tensor):
             return layout_of(self).on(TensorBase.untyped_storage(self))
 
     def snapshot(self) -> Tensor:
-        """For reading only. A small part is computed alone, and not all of its base."""
+        """Its values, for reading only. A small view is computed without its base."""
         contents = self.contents
         if 2 * self.numel() <= contents.meta.numel() and (recipe := self.recipe):
             return computed(recipe)
@@ -106,7 +106,7 @@ class Deferred(Tensor):
         return tensor
 
     def _current(self) -> Tensor:
-        """A compiled graph may have changed its stand-in in place."""
+        """Itself, or its stand-in if a compiled graph has changed that in place."""
         if self._stand_in and self._stand_in[0].grad_fn is not self._stand_in[1]:
             return self._stand_in[0]
         return self
@@ -128,7 +128,7 @@ class Deferred(Tensor):
         )
 
     def fill_diagonal_(self, fill_value: Any, wrap: bool = False) -> Tensor:
-        """PyTorch's own takes a view by strides, for which it would have to be read."""
+        """Fill through a mask. PyTorch's own method would need the tensor's memory."""
         if self.dim() != 2 or self.size(0) != self.size(1):
             return super().fill_diagonal_(fill_value, wrap)
         places = torch.arange(len(self), device=self.device)
@@ -198,7 +198,7 @@ def deferred_results(step: Step, is_large: bool = True) -> Any:
 
 
 def expanded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """As a deferred tensor, so that what is made from it is deferred too."""
+    """``tensor.expand(shape)``, deferred so that what is made from it is too."""
     if type(tensor) is Deferred:
         return tensor.expand(shape)
     op = torch.ops.aten.expand.default

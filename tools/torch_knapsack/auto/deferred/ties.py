@@ -24,7 +24,7 @@ _PICKING = (
 
 
 def picks_elements(step: Step) -> bool:
-    """Of a deferred tensor, that is. A lookup in a leaf has no bits to differ in."""
+    """Whether the step picks elements of a deferred tensor, as a maximum does."""
     return step.op.overloadpacket in _PICKING and not isinstance(step.operands[0], Leaf)
 
 
@@ -53,7 +53,7 @@ class Grid:
 
 
 def picked_from(source: Tensor, result: Tensor) -> Tensor:
-    """``result`` has some of the elements of ``source``, and so has its grid."""
+    """Give ``result``, which has some of the elements of ``source``, the same grid."""
     if type(source) is type(result) is Tensor:
         grid = getattr(source.untyped_storage(), "_grid", None)
         result.untyped_storage()._grid = grid  # type: ignore[attr-defined]
@@ -61,7 +61,10 @@ def picked_from(source: Tensor, result: Tensor) -> Tensor:
 
 
 def grid_to_repeat(step: Step) -> Grid | None:
-    """For a comparison: the grid of the run that made its leaf, or else the latest."""
+    """The grid on which a comparison has to run; None for any other step.
+
+    That is the grid of the run that made its leaf, or else the latest.
+    """
     leaves = [o for o in step.operands if isinstance(o, Leaf)]
     if not (
         leaves and seeks_ties(step.form.node) and leaves[0].meta.is_floating_point()

@@ -59,7 +59,7 @@ def _stretch(step: Step, size: int) -> range:
 
 
 def _along_its_dim(step: Step, cut: Cut) -> Way | None:
-    """A slice is made from stretches of the operands, which may be empty."""
+    """The way for a ``cat`` or ``slice`` that is cut along its own dimension."""
     op, dim, size = step.op.overloadpacket, cut.dim, step.form.results[0].size(cut.dim)
     sizes = [operand.meta.shape for operand in step.operands]
     if op is aten.cat:
@@ -174,12 +174,12 @@ def _index_put(step: Step, slot: int | None, cut: Cut) -> Way | None:
 
 
 def _adding(step: Step, cut: Cut, others: tuple[Cut, ...]) -> Way:
-    """The op adds its other operands to its first, so each slice adds to the last."""
+    """The way for an op that adds to its first operand, one slice after another."""
     return Way((None, *others), (cut._replace(dim=SUM),), adds_to_the_first=True)
 
 
 def _scatter(step: Step, cut: Cut) -> Way:
-    """What belongs to other slices goes to one more place, which is then cut off."""
+    """The way for a scatter. Other slices' values go to a spare place, then cut off."""
     dim, size = cut.dim, step.form.results[0].size(cut.dim)
 
     def scatter(span: range, part: Tensor, index: Tensor, *source: Tensor) -> Tensor:
@@ -206,7 +206,7 @@ def _gather(step: Step, cut: Cut) -> Way:
 
 
 def _by_class(step: Step, cut: Cut) -> Way:
-    """For a class loss's gradient. The labels of other slices are ignored."""
+    """The way to cut a class loss's gradient by class, ignoring other labels."""
     has_weights = step.args[3] is not None
 
     def gradient(span: range, *operands: Tensor) -> Tensor:
@@ -249,7 +249,8 @@ def way_for(step: Step, slot: int | None, cut: Cut) -> Way | None:
     """The way that gives ``cut`` to operand ``slot``; for None, to the first result."""
     if (way := _own_way(step, slot, cut)) is not None:
         return way
-    # The table would take that for a broadcast, though most slices have none of it.
+    # The table would take a dimension of size 1 for a broadcast, though most slices
+    # have no part of it.
     if slot is None and step.form.results[0].size(cut.dim) == 1:
         return None
     rules, axis = step.form.rules, Axis(cut.dim, cut.outer, cut.inner)

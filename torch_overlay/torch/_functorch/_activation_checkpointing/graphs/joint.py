@@ -90,7 +90,7 @@ class JointGraph:
         return self.outputs()[self.num_fwd_outputs :]
 
     def default_plan(self) -> list[Node]:
-        """Cached on first use, so later edits to the graph do not change it."""
+        """The plan at a budget of 1. It is cached, so later edits do not change it."""
         if self._default_plan is None:
             self._default_plan = choose_saved(self.graph, self.node_info, 1.0)
         return self._default_plan

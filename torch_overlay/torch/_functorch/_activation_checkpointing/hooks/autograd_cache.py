@@ -176,7 +176,7 @@ def suitable_entries(candidates: Iterable[Any], folder: str) -> Iterator[Any]:
 
 
 def answer_from_the_cache(request: StepRequest) -> None:
-    """If the graph was not traced, its code is from the entry that was offered last."""
+    """Give a compile that came from the cache the answer that its entry has."""
     if (record := request.offered) is None or not (record.facts and record.compile):
         return
     if (controller := request.controller_for(record.facts.device)) is not None:

@@ -38,9 +38,10 @@ class SavingMode(enum.Enum):
 
 
 def _expose_double_backward(tangents: Any) -> Any:
-    """Before torch 2.13, it is refused only if the backward reads a tensor with a grad.
+    """Make the tangents require a gradient, so that a double backward raises.
 
-    A plan may save none, and the second derivative would then be dropped in silence.
+    Before torch 2.13, it raises only if the backward reads a tensor with a gradient. A
+    plan may save none, and the second derivative would then be dropped in silence.
     """
     if not torch.is_grad_enabled():
         return None
@@ -51,7 +52,7 @@ def _expose_double_backward(tangents: Any) -> Any:
 
 
 def compiled_node_of(results: Sequence[Any], first_node: int) -> Any:
-    """Or None. A result may be a view or a wrapper of what that node returned."""
+    """The compiled graph's node behind ``results``, which may be views; or None."""
     stack = [getattr(result, "grad_fn", None) for result in results]
     while stack:
         node = stack.pop()
@@ -88,5 +89,5 @@ def follow_backward(
 
 
 def is_being_traced() -> bool:
-    """Under DDP, a compiled function is also called on fake tensors."""
+    """Whether the call is on fake tensors, as DDP makes one while it compiles."""
     return torch._guards.TracingContext.try_get() is not None

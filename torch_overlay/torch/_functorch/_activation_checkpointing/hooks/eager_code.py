@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> tuple[bool, str] | None:
-        """Whether it is a node, and its name. Otherwise, its path in ``torch.ops``."""
+        """True and the name for a node; False and the path for an op."""
         if isinstance(value, Node):
             return True, value.name
         if isinstance(value, OpOverload):
@@ -103,11 +103,11 @@ def make_loadable(entry: Any) -> None:
 
 
 class EagerCompiler(SerializableAOTDispatchCompiler):  # type: ignore[type-arg]
-    """AOTAutograd uses its cache only for a compiler of this kind."""
+    """A compiler of the one class for which AOTAutograd uses its cache."""
 
 
 def cacheable_compilers() -> tuple[Any, Any]:
-    """For the forward and the backward of one graph. Each is a ``boxed_nop``."""
+    """Two compilers like ``boxed_nop``, for one graph's forward and backward."""
     records = []
 
     def compile(module: GraphModule, inputs: Sequence[Any]) -> Any:

@@ -15,7 +15,7 @@ _FIRST_LINE_SECONDS = 30
 
 
 class CompileClock:
-    """Many short compiles count as one long one."""
+    """Adds up the time of all compiles, so that many short ones get a line too."""
 
     def __init__(self, purpose: Callable[[], str]) -> None:
         self._purpose, self._due = purpose, _FIRST_LINE_SECONDS
@@ -23,7 +23,7 @@ class CompileClock:
         self._stopped: threading.Event | None = None
 
     def start(self, *_: object) -> None:
-        """Call it inside a compile. Dynamo then reports its end, and later ones."""
+        """Start the clock, inside a compile. Dynamo stops it, and restarts it later."""
         handler = torch._dynamo.callback_handler
         if self.start not in handler.start_callbacks:  # a reset removes them
             handler.register_start_callback(self.start)

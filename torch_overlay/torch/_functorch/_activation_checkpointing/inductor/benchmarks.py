@@ -50,7 +50,7 @@ def should_pad_untimed(graph: torch.fx.Graph, dtype: torch.dtype, *sizes: int) -
 
 @contextlib.contextmanager
 def _turned_off(names: str, off: bool | None = False) -> Iterator[list[str]]:
-    """Yields those of the options that were on."""
+    """Turn those options of Inductor's off, and yield the ones that were on."""
     found = []
     with contextlib.ExitStack() as stack:
         for module in (inductor_config, config_comms):
@@ -74,6 +74,6 @@ def without_autotuning() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collectives() -> Iterator[None]:
-    """For a trial lowering. Each rank makes its own number of those."""
+    """Turn off the passes with collectives, since ranks differ in their trials."""
     with _turned_off(_ACROSS_RANKS), _turned_off(_CUSTOM_PASSES, None):
         yield

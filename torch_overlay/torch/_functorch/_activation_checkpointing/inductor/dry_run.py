@@ -130,7 +130,7 @@ class DryRun(TorchDispatchMode):
         self.held = self._peak = 0
 
     def call(self, wrapper: Wrapper, arguments: list[Any]) -> list[Any]:
-        """The wrapper empties ``arguments``, so that it can free them."""
+        """Run a wrapper. It empties ``arguments``, so that it can free them."""
         return list(_load(wrapper)(arguments))
 
     def bytes_of(self, values: list[Any]) -> int:

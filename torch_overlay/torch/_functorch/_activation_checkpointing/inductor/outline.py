@@ -40,7 +40,7 @@ class _Run(NamedTuple):
 
 
 def _slice_of(node: Node) -> object:
-    """A backward's input has the ``meta`` of the op that the forward saved."""
+    """The node's slice. An input has none, though it has the saved op's ``meta``."""
     return node.meta.get(SLICE) if node.op == "call_function" else None
 
 
@@ -99,8 +99,10 @@ def _force() -> object:
 
 
 def _can_be_called(run: _Run) -> bool:
-    """Inductor takes a subgraph's outputs for new buffers, and its inputs for whole
-    ones. It may lay a tensor that is concatenated inside the result.
+    """Whether a run is safe as a subgraph.
+
+    Inductor takes a subgraph's outputs for new buffers, and its inputs for whole ones.
+    But it may lay a tensor that is concatenated inside the result.
     """
     owners = OrderedSet(map(_owner, run.outputs))
     users = (user for node in run.inputs for user in _owner(node).users)
@@ -150,7 +152,7 @@ class _Signatures:
         self._mode, self._exact = mode, functools.cache(self._exact_value)
 
     def _exact_value(self, node: Node) -> Any:
-        """The planner's fake views do not have their true offsets."""
+        """The node's fake value, with the true offset that the planner's views lack."""
         if view_source(node) is None:
             return node.meta["val"]
         args, kwargs = map_arg((node.args, node.kwargs), self._exact)
@@ -187,7 +189,7 @@ def _body(run: _Run, mode: Any) -> GraphModule:
 
 
 def _call(graph: Graph, name: str, run: _Run, replaced: dict[Node, Node]) -> None:
-    """``replaced`` has the outputs of earlier runs, which may be this one's inputs."""
+    """Replace a run by a call. ``replaced`` has the new nodes of earlier runs."""
     with graph.inserting_before(next(iter(run.nodes))):
         inputs = [replaced.get(node, node) for node in run.inputs]
         invoke = torch.ops.higher_order.invoke_subgraph
@@ -202,7 +204,7 @@ def _call(graph: Graph, name: str, run: _Run, replaced: dict[Node, Node]) -> Non
 
 
 def outline_slices(module: GraphModule) -> list[GraphModule]:
-    """Returns the subgraphs. The caller has to recompile ``module``."""
+    """Outline the runs, and return the subgraphs. The caller recompiles ``module``."""
     graph = module.graph
     is_sliced = any(map(_slice_of, graph.nodes))
     if not is_sliced or torch._inductor.config.cpp_wrapper:

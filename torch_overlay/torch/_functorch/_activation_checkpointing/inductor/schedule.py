@@ -134,7 +134,8 @@ class InductorSchedule:
         results = self._results = joint.num_fwd_outputs
         forward, backward = _split(joint.module, saved.tensors, saved.scalars, results)
         joint.hand_over.edit(backward)
-        # Those that the edit has added work only inside a real backward.
+        # The hand-over ops that the edit has added work only inside a real backward, so
+        # they are not probed.
         added = {node.target for node in _custom_ops(backward)}
         self._added = added - {node.target for node in self._custom_ops}
         mark_passes(forward, backward, is_planned=True)

@@ -78,7 +78,7 @@ class KernelCall(NamedTuple):
     def of_tensors(
         cls, target: Any, args: Any, kwargs: Any, results: Any
     ) -> KernelCall:
-        """For real tensors, whose sizes are plain numbers."""
+        """Describe a call on real tensors, whose sizes are plain numbers."""
 
         def describe(value: Any) -> Any:
             if isinstance(value, torch.Tensor):

@@ -54,7 +54,7 @@ def has_other_ranks() -> bool:
 
 
 def _is_known_to_take_made_up_operands(call: KernelCall) -> bool:
-    """On an accelerator a wrong operand is a crash, not an error that can be caught.
+    """Whether the op may be probed on an accelerator, where a wrong operand crashes.
 
     Fake tensors do not say all that a vendor's kernel expects. Attention reads its
     random seed on the host, though the fake one is on the device, and it pads one
@@ -98,7 +98,7 @@ def _made_up(value: Any) -> Any:
 
 @functools.cache
 def _thread(process: int) -> ThreadPoolExecutor:
-    """cuDNN's caches belong to a thread, so all of a process's probes share one."""
+    """The one thread for all probes, since cuDNN's caches belong to a thread."""
     return ThreadPoolExecutor(1, "kernel-probe")
 
 

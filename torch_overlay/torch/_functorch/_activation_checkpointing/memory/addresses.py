@@ -20,7 +20,7 @@ from .swap import deleter_of
 
 _MOST_FRAMES = 96
 _TORCH_LIBRARY = re.compile(r"lib(torch|c10)(_(cpu|cuda\w*|hip|xpu|python))?\.")
-# Those from which a thread starts.
+# The system libraries at the bottom of every thread's native stack.
 _SYSTEM_LIBRARY = re.compile(r"lib(c|c\+\+|stdc\+\+|pthread|gomp|system_pthread)[.-]")
 # With more leases than this, those of freed pages are dropped.
 _MANY_LEASES = 4096
@@ -67,7 +67,8 @@ class _Lease(NamedTuple):
     address: Address
     # How many calls of modules and optimizers were running.
     depth: int
-    # If there was none, what ``_entry_into_its_package`` said of the caller.
+    # If no such call was running, the function by which the caller's library was
+    # entered. The lease ends when that function returns.
     entry: CodeType | None
 
 
@@ -133,7 +134,7 @@ leases = Leases()
 
 
 def end_stale_leases() -> None:
-    """In every thread, end those whose library has returned to its caller."""
+    """In every thread, end the leases whose library has returned to its caller."""
     for thread, held in list(_by_thread.items()):
         if rows := [row for row in list(held.items()) if row[1].entry is not None]:
             frame, running = sys._current_frames().get(thread), set()
@@ -151,7 +152,7 @@ class _SymbolInfo(ctypes.Structure):
 
 @functools.cache
 def _libc() -> Any:
-    """None where the native stack cannot be read. Its calls keep the GIL."""
+    """The C library, whose calls keep the GIL; None if it cannot read the stack."""
     libc = ctypes.PyDLL(None) if os.name == "posix" else None
     return libc if hasattr(libc, "backtrace") and hasattr(libc, "dladdr") else None
 
@@ -165,8 +166,9 @@ _backends: set[bytes] = set()
 
 
 def trust_the_backend_of(device: torch.device) -> None:
-    """A device from another package has kernels, such as autocast's, in its own
-    library.
+    """Do not take the library of an out-of-tree device for an extension.
+
+    It has kernels of its own, such as autocast's, which call into PyTorch.
 
     That library is found by the function that frees the device's memory.
     """

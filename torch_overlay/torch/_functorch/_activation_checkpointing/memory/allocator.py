@@ -14,8 +14,8 @@ from .pages import plainly
 log = logging.getLogger(__name__)
 
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
-# By the kind of device: whether its segments are expandable, and whether we made them
-# so.
+# By the kind of device, whether its segments are expandable. ``_ours`` has the kinds
+# for which we turned that on.
 _is_expandable: dict[str, bool] = {}
 _ours: set[str] = set()
 
@@ -27,7 +27,7 @@ def _set_expandable(is_on: bool) -> None:
 
 
 def _takes_effect(device: torch.device) -> bool:
-    """Some platforms, such as ROCm before 7, accept the setting and ignore it."""
+    """Whether a new segment is expandable. ROCm before 7 ignores the setting."""
     backend = torch.get_device_module(device)
     backend.empty_cache()
     if not hasattr(backend, "memory_snapshot"):

@@ -30,7 +30,8 @@ class OpCall:
     is_captured = False
     # Whether there is room for its results, but not for the guess at its workspace.
     _is_watched = False
-    # The operands whose copies it leaves valid, and the event at its kernel's start.
+    # The operands that have a copy on the host which this op leaves valid, and the
+    # event that marks its kernel's start.
     _sealed: Sequence[Page] = ()
     _start: Any = None
 
@@ -77,7 +78,7 @@ class OpCall:
             self.pages.popitem()[1].pins -= 1
 
     def _with_operands_unpinned(self, action: Callable[[], Any]) -> Any:
-        """No kernel has started, so this call itself has no address yet."""
+        """Run ``action``, which may move the operands: no kernel has started yet."""
         self._unpin()
         try:
             return action()
@@ -88,7 +89,10 @@ class OpCall:
         return [page for page in self.pages.values() if page.place is Place.EVICTED]
 
     def _grow(self) -> None:
-        """Only a resident storage can be resized, and only if there is room."""
+        """Make room for the operands that the op will resize, or grow them on the host.
+
+        PyTorch cannot resize an evicted storage.
+        """
         pager, written = self.pager, written_by(self.facts, self.args, self.kwargs)
         sizes = self.needs.sizes_after or [None] * len(written)
         for tensor, size in zip(written, sizes):
@@ -120,7 +124,7 @@ class OpCall:
                     pager.fetch(page, own_pins=1)
 
     def _make_room(self, evicted: int) -> bool:
-        """Whether the results may be allocated on the device."""
+        """Fetch operands and reserve memory. False if the results have no room."""
         pager, workspace = self.pager, self.needs.workspace
         if pager.is_lowest:
             large = (page for page in self.pages.values() if not page.is_small)
@@ -150,7 +154,7 @@ class OpCall:
         return not needed
 
     def _undoer(self) -> Callable[[], None] | None:
-        """What puts things back after a failed try, or None if nothing can.
+        """A function that undoes a failed try, or None if the op cannot be retried.
 
         A kernel may have drawn its random numbers, or written half of its results,
         before the allocation that fails. A single op in place allocates first.
@@ -201,7 +205,7 @@ class OpCall:
         return self.pager.device.type if is_here or not self.tensors else "cpu"
 
     def _measuring(self) -> Any:
-        """The first call with this signature shows the workspace of the others."""
+        """Run the op, and note its workspace for later calls with that signature."""
         needs, pager = self.needs, self.pager
         size = needs.results + sum(page.size for page in self.pages.values())
         is_small = (
@@ -211,7 +215,8 @@ class OpCall:
             needs.is_measured = not this_thread.is_in_a_kernel
             needs.workspace *= self.facts.is_aten
             return self._on_device()
-        # At its first call, cuDNN then tries plans with all the memory that is free.
+        # With ``benchmark`` on, cuDNN's first call tries algorithms with all the memory
+        # that is free. So the second call is the one to measure.
         if (
             self.facts.is_hungry
             and torch.backends.cudnn.benchmark
@@ -293,7 +298,8 @@ class OpCall:
             for page in self.pages.values():
                 if page.place is Place.RESIDENT and (storage := page()) is not None:
                     ledger.update_size(page, storage)
-        # A measurement may have missed it, or the allocator may be fragmented.
+        # Reserve more next time: the workspace was underestimated, or the allocator is
+        # fragmented.
         self.needs.workspace += min(unplanned, max(self.results, self.needs.workspace))
         self.needs.results = max(self.needs.results, size)
         pager.note_peak(workspace, unplanned)
@@ -303,7 +309,11 @@ class OpCall:
             pager.guide.after(self, self._start, result, results, new)
 
     def _check_copies(self) -> None:
-        """Only ATen's simpler ops are trusted to write just what their schemas say."""
+        """Discard the host's copies of the operands that this op may write.
+
+        Only ATen's simpler ops are trusted to write just what their schemas say. For
+        the others the seal stays on, and shows afterwards whether they wrote.
+        """
         copies, facts = self.pager.copies, self.facts
         if pages := [page for page in self.pages.values() if page.copy is not None]:
             written = written_by(facts, self.args, self.kwargs)

@@ -15,7 +15,7 @@ BYTES_PER_SECOND = 20e9, 0.2e9
 
 
 class Clock:
-    """Whatever comes in pairs is for copies to the device, and then to the host."""
+    """Each pair is indexed by ``is_outward``: to the device, and then to the host."""
 
     def __init__(self, is_cpu: bool) -> None:
         self.rates = [BYTES_PER_SECOND[is_cpu]] * 2

@@ -26,8 +26,8 @@ from .pages import Page, Place, plainly
 from .swap import address_of
 
 
-# The newest copies are kept up to this share of the pinned memory. Their pages have
-# just been fetched, and may well leave right after their use.
+# The newest copies are never discarded to make room on the host, up to this share of
+# the pinned memory. Their pages have just been fetched, and may leave again soon.
 _SPARED = 1 / 32
 
 
@@ -40,14 +40,16 @@ class CopyState(enum.Enum):
 @dataclass(slots=True)
 class Copy:
     state: CopyState
-    # A ``Block`` of the host's, or if it is arriving, a storage on the device.
+    # Where the copy is: a ``Block`` on the host, or if ARRIVING, a storage on the
+    # device.
     memory: Any
     # While it is in flight: the event and the reckoned time of its end, and its source,
     # which must not be freed yet.
     event: Any = None
     end: float = 0
     source: UntypedStorage | None = None
-    # Whether its page is expected to be evicted. If not, the host may take it back.
+    # Whether its page is expected to be evicted. If not, the copy may be discarded to
+    # make room on the host.
     is_wanted: bool = False
     is_spoiled: bool = False
     # For a prefetch: its start and the expected use, as places on the guide's timeline.
@@ -64,7 +66,7 @@ def _seal(storage: UntypedStorage) -> bool:
 
 
 class Copies:
-    """Those of one device. Its caller holds the pager's lock."""
+    """The copies of one device's pages. The caller holds the pager's lock."""
 
     def __init__(self, link: Link, ledger: Ledger, clock: Clock) -> None:
         self._link, self._ledger, self._clock = link, ledger, clock
@@ -79,7 +81,7 @@ class Copies:
         copy.is_spoiled = not _seal(storage)
 
     def new_block(self, size: int) -> Block:
-        """Copies that are not wanted give way, before more memory is pinned."""
+        """Allocate on the host. Unwanted copies are discarded before more is pinned."""
         host = self._link.host
         spared = _SPARED * host.reserved
         for page in () if host.has_room(size) else list(self.pages.values())[::-1]:
@@ -111,7 +113,7 @@ class Copies:
         self._add(page, storage, copy)
 
     def keep(self, page: Page, storage: UntypedStorage, block: Block) -> None:
-        """The page has just been fetched from that block."""
+        """Keep the block that a page has just been fetched from, as its copy."""
         self._add(page, storage, Copy(CopyState.ON_HOST, block))
 
     def finish(self, copy: Copy) -> None:
@@ -137,7 +139,7 @@ class Copies:
         return copy
 
     def discard(self, page: Page) -> None:
-        """The page is about to be written, or has been freed."""
+        """Drop the copy of a page that is about to be written, or has been freed."""
         if page.copy is None:
             return
         page.copy.is_spoiled = True
@@ -148,7 +150,7 @@ class Copies:
         self.unseal(page)
 
     def is_valid(self, page: Page) -> bool:
-        """Whether it has a copy with its values. One without them is discarded."""
+        """Whether the page's copy has its current values. A stale one is discarded."""
         if page.copy is None:
             return False
         if not page.copy.is_spoiled and (storage := page()) is not None:
@@ -163,13 +165,13 @@ class Copies:
             address_of(storage)
 
     def seal_again(self, page: Page) -> None:
-        """After an op that has only read it."""
+        """Restore the seal that ``unseal`` took off for an op that only reads."""
         if page.copy is not None and (storage := page()) is not None:
             with plainly():
                 _seal(storage)
 
     def take(self, page: Page) -> Any:
-        """The memory of its copy, for a move. None if it has no valid one."""
+        """Hand over the memory of the page's copy; None if it has no valid copy."""
         return self._remove(page).memory if self.is_valid(page) else None
 
     def discard_all(self, state: CopyState | None = None) -> None:

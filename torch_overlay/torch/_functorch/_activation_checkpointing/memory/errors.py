@@ -39,7 +39,7 @@ class HostFullError(RuntimeError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocator has raised it. A CPU's raises a plain ``RuntimeError``."""
+    """Whether an allocator has run out. A CPU's raises a plain ``RuntimeError``."""
     is_full = isinstance(error, torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     )

@@ -101,7 +101,7 @@ class HostMemory:
         raise NotImplementedError
 
     def _check_memory(self, size: int) -> None:
-        """Linux would not fail an allocation that is too large, but kill a process."""
+        """Raise if the host lacks ``size`` bytes, before Linux kills a process."""
         if (free := free_host_memory()) is None:
             return
         margin = max(int(_MARGIN * (free + self.reserved)), _LEAST_MEMORY_MARGIN)
@@ -161,13 +161,13 @@ class HostMemory:
         self._add(Block(size, slab, start))
 
     def take_idle_slabs(self) -> list[int]:
-        """Those that have been empty since the last call."""
+        """The slabs that have stayed empty since the last call."""
         busy, self._busy = self._busy, set()
         empty = (b.slab for b in self._free if b.size == len(self._slabs[b.slab]))
         return [slab for slab in empty if slab not in busy]
 
     def give_back(self, slabs: list[int]) -> None:
-        """They are empty, and no kernel uses them."""
+        """Free those slabs. They have to be empty, and no kernel may still use them."""
         for slab in slabs:
             self._remove(block := self._starts[slab, 0])
             self._slabs[slab] = torch.empty(0, device="cpu")
@@ -196,7 +196,7 @@ class PinnedMemory(HostMemory):
 
 
 class MappedFiles(HostMemory):
-    """A CPU has no other memory to move to. The system writes these out at need.
+    """Temporary files, for a CPU. The system writes them to disk when it must.
 
     A shared mapping would show a forked child what its parent writes later. So before a
     fork both get private mappings of the files, which copy on write. What the parent
@@ -271,7 +271,7 @@ class MappedFiles(HostMemory):
             self._files.pop(slab).close()
 
     def in_child(self) -> None:
-        """A child seldom writes to what it has inherited, so it copies nothing."""
+        """A forked child keeps the private mappings, since it seldom writes."""
         self._private.clear()
 
     def after_fork(self) -> None:

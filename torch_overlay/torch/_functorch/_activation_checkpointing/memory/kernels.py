@@ -57,7 +57,8 @@ def as_without_a_mode(op: OpOverload) -> Iterator[None]:
     exclude = torch._C._dispatch_tls_local_exclude_set()
     with contextlib.ExitStack() as stack:
         if inherited is not None:
-            # This shows the caller's keys, and lets each inner op note its caller's.
+            # Restore the keys from before the mode was entered, to read which kinds of
+            # autocast the caller has on.
             stack.enter_context(torch._C._RestorePythonTLSSnapshot())  # type: ignore[attr-defined]
             callers = torch._C._dispatch_tls_local_exclude_set()
             keys = [*keys, DispatchKey.PythonTLSSnapshot]
@@ -70,7 +71,11 @@ def as_without_a_mode(op: OpOverload) -> Iterator[None]:
 def with_numbers_as_tensors(
     places: tuple[int, ...], args: Any, like: torch.Tensor
 ) -> Any:
-    """C++ can pass any op a number as a tensor. It reaches a mode as a plain number."""
+    """Turn the numbers at ``places`` back into tensors.
+
+    C++ can pass any op a number that is wrapped in a tensor. A mode gets the plain
+    number, which that op then refuses from Python.
+    """
     args = list(args)
     for place in places:
         if isinstance(number := args[place], (int, float, complex)):

@@ -47,7 +47,7 @@ def _subclasses(kind: type) -> set[type]:
 
 
 def _existing_tensors() -> list[Tensor]:
-    """Those that the garbage collector knows of.
+    """All the tensors that the garbage collector knows of.
 
     The list of all objects has tuples in it that other threads are still building, and
     they would fail on finding them shared. So it is made, filtered and dropped within
@@ -66,7 +66,7 @@ def _existing_tensors() -> list[Tensor]:
 
 
 class Ledger:
-    """Its caller holds the pager's lock."""
+    """The pages of one device, and their totals. The caller holds the pager's lock."""
 
     def __init__(self, device: torch.device, host: HostMemory) -> None:
         self.device, self._host = device, host
@@ -80,7 +80,8 @@ class Ledger:
         self.on_free: list[Callable[[Page], None]] = []
         # A storage may be freed in any thread, at any time. It only leaves a note.
         self._freed: deque[Page] = deque()
-        # In bytes. ``queued`` is the part of ``resident`` that is in the first queue.
+        # Totals in bytes. ``queued`` is the part of ``resident`` that is in the first
+        # queue.
         self.resident = self.evicted = self.queued = 0
         self.by_kind, self.evicted_by_kind = [0] * len(Kind), [0] * len(Kind)
         # The memory on the device to which evicted pages are being copied.
@@ -182,11 +183,12 @@ class Ledger:
                 storage = storage_of(part)
                 if storage is not None and self.find(storage) is None:
                     page = self.add(storage, kind, part)
-                    # It is too late to learn who has the address of a foreign one.
+                    # Something may have the address of a foreign storage from before
+                    # the limit was set, so it is fixed.
                     page.is_fixed = page.place is Place.FOREIGN
 
     def read_allocator(self) -> None:
-        """A CPU's allocator keeps no statistics, so its pages are all that is known."""
+        """Update ``unseen`` from the allocator's statistics. A CPU's keeps none."""
         if self.device.type != "cpu" and torch._C._accelerator_isAllocatorInitialized():
             self.collect()
             stats = torch._C._accelerator_getDeviceStats(self.device.index)

@@ -30,7 +30,7 @@ class DeviceMemory(NamedTuple):
 
 
 def memory_of(device: torch.device, level: int) -> DeviceMemory | None:
-    """None if the device does not say. ``level`` is what its tensors take now."""
+    """The device's memory, if it can say. ``level`` is what its tensors take now."""
     if device.type == "cpu":
         free = free_host_memory()
         return None if free is None else DeviceMemory(free + level, free + level)
@@ -70,7 +70,7 @@ class Limit(NamedTuple):
 def read_limit(
     policy: Policy, device: torch.device, level: int, before: Limit | None = None
 ) -> Limit:
-    """What a device has free changes, so this is asked again from time to time."""
+    """The limit in bytes now. It changes with what the device has free."""
     asked, is_cpu, reserve = policy.limit, device.type == "cpu", policy.reserve
     if reserve is None:
         reserve = _CPU_RESERVE if is_cpu else _ACCELERATOR_RESERVE

@@ -45,7 +45,7 @@ def bytes_in(storage: UntypedStorage) -> Tensor:
 
 
 def _labelled(target: Tensor) -> Any:
-    """For PyTorch's profiler. It costs next to nothing while that is off."""
+    """Label a copy in PyTorch's profiler. This costs next to nothing if that is off."""
     way = "evict" if target.is_cpu else "fetch"
     return torch._C._profiler._RecordFunctionFast(f"step_memory_limit::{way}")
 
@@ -70,14 +70,14 @@ class Link:
         return False
 
     def note_stream(self, stream: Any = None) -> bool:
-        """An op is about to run. Returns whether it is being captured in a graph."""
+        """Note that an op will run on a stream. True if a CUDA graph captures it."""
         return False
 
     def join(self) -> None:
         """Order all later work on every stream after all work so far."""
 
     def share(self, storage: UntypedStorage) -> None:
-        """The script may free this new storage while any of its streams uses it."""
+        """Keep the storage's memory from being reused while any stream may use it."""
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         with self.timed(), _labelled(target):
@@ -96,10 +96,10 @@ class Link:
         """Order all later work after all that ``copy_beside`` has started."""
 
     def before_reuse(self, page: Any) -> None:
-        """The page has been freed, and its block on the host is about to be."""
+        """Wait until nothing uses a freed page's block on the host."""
 
     def release(self, size: int, target: int) -> None:
-        """That many bytes have been evicted, and their memory freed.
+        """Note that ``size`` bytes of the device's memory have been freed.
 
         The C library keeps freed memory in its heap, where alignment makes it hard to
         use again. So from time to time it is told to give that back to the system.
@@ -119,7 +119,7 @@ class Link:
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
-        """The work that is queued inside this is put down to paging."""
+        """Count the work that is queued inside this as a cost of the limit."""
         if len(self._spans) == _MOST_SPANS and self._end is None:
             self._end = self.mark()
         if self._is_timing or self._start is None or self._end is not None:

@@ -40,8 +40,9 @@ _SPARSE_PARTS = {
     **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), "values row_indices"),
 }
 _UNLOCKED = contextlib.nullcontext()
-# Each may return a stand-in for the result of an ``OpCall``, or else NotImplemented. It
-# is asked only if the result takes this share of the target.
+# Functions that may put an ``OpCall`` off. Each returns a stand-in for its result, or
+# else NotImplemented. They are asked only about results of at least _WORTH_DEFERRING of
+# the target.
 deferrers: list[Callable[[OpCall], Any]] = []
 _WORTH_DEFERRING = 1 / 16
 # Not None inside a function that the script has compiled.
@@ -74,7 +75,8 @@ class Pagers:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.by_device = policy, dict[torch.device, Pager]()
         self._lock, self._trains_on_cpu = threading.RLock(), False
-        # They are kept, since freeing their memory would call the accelerator too.
+        # In a forked child, the parent's pagers. They are kept alive, since freeing
+        # their memory would call the accelerator.
         self._of_the_parent: list[Pager] = []
 
     def __iter__(self) -> Iterator[Pager]:
@@ -86,7 +88,7 @@ class Pagers:
             pager.follow(policy)
 
     def leave_to_the_parent(self) -> bool:
-        """A forked child may not call an accelerator. False if there is none."""
+        """In a forked child, set the accelerators' pagers aside. False if none."""
         if CPU not in self.by_device:
             self._of_the_parent += self.by_device.values()
             self.by_device.clear()
@@ -132,7 +134,7 @@ class Pagers:
 
 
 class PagingMode(TorchDispatchMode):
-    """It sits below every other mode, so it sees the ops that really run."""
+    """Runs each op through a pager. It is the lowest mode, so it sees the real ops."""
 
     supports_higher_order_operators = True
 
@@ -150,7 +152,11 @@ class PagingMode(TorchDispatchMode):
         return False  # that would import Dynamo, which takes seconds
 
     def _restack(self, change: Callable[[list[Any]], list[Any]]) -> None:
-        """Entering would put it on top, and tell all of PyTorch that a mode is on."""
+        """Edit this thread's stack of modes, which ``change`` gets lowest first.
+
+        ``__enter__`` would put the mode on top, and tell all of PyTorch that a mode is
+        on.
+        """
         count = torch._C._len_torch_dispatch_stack()
         modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
         for mode in change(modes[::-1]):
@@ -290,7 +296,7 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def _bring_back(pagers: Pagers, tensor: Tensor) -> None:
-    """A copy between two accelerators may need the source's memory to be its own."""
+    """Fetch the source of a copy between two accelerators, which may need that."""
     if (pager := pagers.by_device.get(tensor.device)) is not None:
         for page in pager.pages_of([tensor]):
             pager.fetch(page)

@@ -40,7 +40,7 @@ _MOST_SIGNATURES = 2**15
 
 
 class Facts(NamedTuple):
-    """The defaults are those of a higher-order op."""
+    """What is known of an op from its schema. The defaults fit a higher-order op."""
 
     is_view: bool = False
     is_aten: bool = False
@@ -219,7 +219,7 @@ def on_meta(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
 
 
 def _pointwise_needs(facts: Facts, args: Any, tensors: list[Tensor]) -> Needs:
-    """An upper bound. A meta kernel would take a hundred times as long."""
+    """An upper bound for a pointwise op. Its meta kernel takes 100 times as long."""
     shape = functools.reduce(torch._C._infer_size, (t.shape for t in tensors))
     large = [t for t in tensors if t.dim()] or tensors
     dtype = functools.reduce(torch.promote_types, (t.dtype for t in large))
@@ -273,7 +273,7 @@ def _is_transposed(tensor: Tensor) -> bool:
 def needs_of(
     op: Any, facts: Facts, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
 ) -> Needs:
-    """The mode corrects the answer in place, once it has seen such a call run."""
+    """What such a call allocates. ``OpCall`` corrects the record once one has run."""
     # ``facts_of`` keeps every op alive, and an op's own hash is slow.
     key = id(op), _signature((*args, *kwargs.values()) if kwargs else args, facts)
     if (needs := _needs.get(key)) is None:

@@ -114,7 +114,7 @@ def can_run_on_cpu(op: OpOverload, pager: Pager) -> bool:
 
 
 def run_on_cpu(pager: Pager, op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """The last resort, for a kernel that allocates more than the whole device has."""
+    """Run ``op`` on the CPU: the last resort, if the device is too small for it."""
     warn_once(
         f"step_memory_limit runs {op} on the CPU where {pager.device} has no room for "
         "it. That is slow, and may round in another way."

@@ -26,8 +26,8 @@ from .swap import address_of, is_resizable, make_sealable, storage_at, swap
 
 log = logging.getLogger(__name__)
 
-# A page of at least this share of the limit remembers the line that made it: while the
-# demand is under half the limit, and from then on.
+# A page remembers the line that made it if it takes this share of the target. The first
+# share holds while the demand is under half the target, and the second above that.
 _WORTH_NAMING = 1 / 64, 1 / 2048
 # What is large is looked at again once the demand is this many times as high.
 _WORTH_ANOTHER_LOOK = 1.05
@@ -53,7 +53,8 @@ class Recomputed(NamedTuple):
     # Of the forward's FLOPs.
     share: float = 0
     slowdown: float = 1
-    # What it could have done, from nothing on: the bytes, share, and added time.
+    # For the report, what dropping more and more would give. Each row has the bytes
+    # freed, the share of the FLOPs redone, and the share of time added.
     choices: Sequence[tuple[int, float, float]] = ()
 
 
@@ -73,7 +74,7 @@ class Dropper(Protocol):
 class _Thread(threading.local):
     # Whether a kernel is running further up the stack, which may have any address.
     is_in_a_kernel = False
-    # What runs this thread's ops on the mode's behalf, to take note of them.
+    # The ``Recording`` that notes this thread's ops, if a tape is running.
     tape: Any = None
     is_replaying = False
     # Whether its ops work on slices, whose results are freed at once.
@@ -84,7 +85,7 @@ this_thread = _Thread()
 
 
 class Pager:
-    """Each method takes ``lock``, so any thread may call it."""
+    """Keeps one device within its limit. Any thread may call it: it takes ``lock``."""
 
     def __init__(self, device: torch.device, policy: Policy) -> None:
         backend = torch.get_device_module(device)
@@ -243,7 +244,7 @@ class Pager:
     # Pages
 
     def page_of(self, storage: UntypedStorage, tensor: Tensor | None = None) -> Page:
-        """For an operand. One that is new here was allocated where no mode saw it."""
+        """An operand's page. If the storage was allocated unseen, it gets one now."""
         with self.lock:
             if (page := self.ledger.find(storage)) is None:
                 page = self.ledger.add(storage, Kind.OTHER, tensor)
@@ -252,7 +253,7 @@ class Pager:
             return page
 
     def pages_of(self, tensors: Iterable[object]) -> list[Page]:
-        """Of those that are dense tensors on this device."""
+        """The distinct pages of the ``tensors`` that are dense and on this device."""
         with plainly():
             found = [s for s in map(storage_of, tensors) if s is not None]
         own = (storage for storage in found if storage.device == self.device)
@@ -264,7 +265,7 @@ class Pager:
         tensor: Tensor | None = None,
         is_owned: bool = False,
     ) -> Page:
-        """For a storage that has just been allocated."""
+        """Add the page of a storage that has just been allocated."""
         with self.lock:
             page = self.ledger.add(storage, current_kind(), tensor, is_owned)
             is_tight = 2 * (self.ledger.resident + self.ledger.evicted) > self.target
@@ -276,7 +277,7 @@ class Pager:
             return page
 
     def fix(self, page: Page) -> None:
-        """Something keeps its address for good. It comes back first, if it can."""
+        """Fetch a page if possible, and never move it again: its address is kept."""
         with self.lock:
             if not page.is_fixed:
                 self.fetch(page)
@@ -284,7 +285,7 @@ class Pager:
                 self.ledger.change(page, is_fixed=True)
 
     def share(self, tensors: Iterable[Tensor | UntypedStorage]) -> None:
-        """The pager's own ops use these, perhaps on another stream than made them."""
+        """Mark tensors that our own ops use, perhaps on another than their stream."""
         with self.lock, plainly():
             for each in tensors:
                 storage = each.untyped_storage() if isinstance(each, Tensor) else each
@@ -292,7 +293,7 @@ class Pager:
                     self.link.share(storage)
 
     def demote(self, pages: Iterable[Page]) -> None:
-        """These are not needed for long, so they are the next to be evicted."""
+        """Make these pages the next to be evicted, since they are not needed soon."""
         with self.lock:
             for page in pages:
                 if page.key in (queue := self.ledger.queues[page.is_small]):
@@ -324,7 +325,8 @@ class Pager:
             address_of(storage)
         except RuntimeError:  # a tensor that is known to be zero has no memory
             return False
-        # Only an export to NumPy takes that away, and C++ can make one unseen.
+        # A storage stops being resizable only when it is exported to NumPy, which C++
+        # can do unseen. Such a page, or one in shared memory, is pinned for good.
         if (page.was_resizable and not is_resizable(storage)) or (
             self.device.type == "cpu" and storage.is_shared()
         ):
@@ -379,7 +381,7 @@ class Pager:
             self._place_on_host(page, storage, storage.nbytes())
 
     def grow_on_host(self, page: Page, size: int) -> None:
-        """For a storage that is to be ``size`` bytes large, with no room for that."""
+        """Resize a storage to ``size`` bytes on the host, if the device has no room."""
         with self.lock, plainly(), self.explaining_a_full_host():
             if (storage := page()) is not None:
                 self.copies.discard(page)
@@ -482,7 +484,10 @@ class Pager:
                     self._set_target()
 
     def _is_in_its_block(self, storage: UntypedStorage) -> bool:
-        """C++ may have given it other memory, or Ctrl-C ended an earlier fetch."""
+        """Whether an evicted storage still points at its block on the host.
+
+        C++ may have given it other memory, or Ctrl-C may have cut a fetch short.
+        """
         memory = storage._host_memory  # type: ignore[attr-defined]
         start = address_of(memory.untyped_storage()) + memory.storage_offset()
         return address_of(storage) == start
@@ -543,7 +548,7 @@ class Pager:
             page.pins -= 1
 
     def before_unseen_use(self, page: Page) -> None:
-        """A kernel that passes no mode is about to use it, and may write to it."""
+        """Prepare a page for a kernel that passes no mode, and that may write to it."""
         page.before_write()
         with self.lock:
             if self.guide is not None and not page.pins:

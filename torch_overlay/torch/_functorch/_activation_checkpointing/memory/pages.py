@@ -59,13 +59,14 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     block: Block | None
     pins: int
     is_fixed: bool
-    # Whether it moves only once the other pages have.
+    # Small pages are evicted only once all the others have been.
     is_small: bool
     was_resizable: bool
     # Each is called once, before anything may next write to the storage.
     watchers: list[Watcher] | None
     kind: Kind
-    # How many pages the pager had seen being made, with this one. 0 if it was not seen.
+    # Its place in the order in which pages were made, from 1. It is 0 if the page was
+    # made unseen.
     number: int
     # Whether an op has made it from parameters alone, as autocast makes its copies.
     is_from_weights: bool
@@ -73,8 +74,8 @@ class Page(weakref.ref):  # type: ignore[type-arg]
     origin: str | None
     # Its ``copies.Copy``, or None.
     copy: Any
-    # For the guide: its name on the timeline, what that was made from, and its last
-    # use.
+    # For ``units.streaming``: its name on the timeline, the hash that the name was made
+    # from, and the place of its last use.
     label: int | None
     chain: int
     used_at: int

@@ -49,7 +49,10 @@ def deleter_of(storage: UntypedStorage) -> int:
 
 
 def make_sealable(storage: UntypedStorage) -> None:
-    """For one from ``storage_at``. Copy-on-write needs its pointer as its context."""
+    """Let a storage from ``storage_at`` enter the copy-on-write state.
+
+    That state needs the pointer's context to be the pointer itself.
+    """
     if _header_bytes() is not None and not (fields := _fields_of(storage))[2]:
         fields[2] = fields[0]
 
@@ -66,7 +69,7 @@ def _swap_fields(one: UntypedStorage, other: UntypedStorage) -> None:
 
 
 def swap(one: UntypedStorage, other: UntypedStorage) -> None:
-    """Both have the same size, or one is empty."""
+    """Exchange two storages' memory. They have the same size, or one is empty."""
     if getattr(one, "_swap_data_ptr_", None) is not None:
         one._swap_data_ptr_(other)  # type: ignore[attr-defined]
     else:

@@ -32,7 +32,7 @@ from ..memory_model.graph import BufferId, Buffers, Fusion, MemoryGraph, Op, Pha
 
 
 def _is_size(node: Node, node_info: NodeInfo) -> bool:
-    """A forward SymInt. Always saved, since recomputing it needs its whole tensor."""
+    """Whether it is a SymInt of the forward. Recomputing one would need its tensor."""
     is_int = isinstance(node.meta.get("val"), torch.SymInt)
     return is_int and not node_info.is_required_bw(node)
 
@@ -94,7 +94,11 @@ class GraphModel:
         self.flops = sum(op.flops for op in self.graph.ops)
 
     def _drop_gradients(self, places: frozenset[int]) -> None:
-        """Each is freed once it is computed, but for one that may linger a little."""
+        """Model the gradients at ``places`` as handed over, and so freed at once.
+
+        The largest counts as each backward op's workspace, since one may linger a
+        little.
+        """
         graph, gradients = self.graph, list(enumerate(self.joint.gradients()))
         own = set(graph.ops_in(Phase.BACKWARD))
         returned = self.buffers(

@@ -73,8 +73,10 @@ class PeakPlanner:
         return fitting or space.lowest_or_fitting(limit)
 
     def _fit_or_remeasure(self, limit: int) -> Plan:
-        """Kernels that pass the limit were only estimated. A refusal measures them, so
-        that the lowest peak it names does not depend on the limit that it refuses.
+        """Like ``_fit``, but measure every kernel before the limit is refused.
+
+        A kernel that is larger than the limit is at first only estimated. Without this,
+        the lowest peak that a refusal names would depend on the limit that it refuses.
         """
         space = self.space
         if space.best_under(limit) or space.frontier()[0].peak <= 2 * limit:

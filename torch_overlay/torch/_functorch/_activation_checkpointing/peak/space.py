@@ -82,7 +82,7 @@ class PlanSpace:
             return choose_saved(self.joint.graph, self.joint.node_info, 1.0)
 
     def search(self, variant: int, other_calls: float = 0) -> PeakSearch:
-        """``other_calls`` of the graph await their backward while one runs."""
+        """One variant's search, while ``other_calls`` await their backward."""
         if (variant, other_calls) not in self._searches:
             model = self.models[variant]
             fastest = model.buffers(model.joint.default_plan())
@@ -105,7 +105,7 @@ class PlanSpace:
         return plan._replace(variant=variant, flops_redone=flops, is_exact=is_exact)
 
     def plan_of(self, decision: Decision) -> Plan:
-        """The decision's nodes may be those of a copy, so they are matched by name."""
+        """The plan that saves the decision's nodes, which are matched by name."""
         models = self.models.items()
         variant = next((i for i, m in models if m.joint is decision.joint), 0)
         model = self.models[variant]
@@ -118,7 +118,7 @@ class PlanSpace:
         return self.models[plan.variant].saved_values(plan.saved)
 
     def decide(self, plan: Plan) -> Decision:
-        """Call this only on the plan that will run: it adds the plan's guards."""
+        """Turn the plan that will run into a decision. This adds the plan's guards."""
         for add_guard in self._guards[plan.variant]:
             add_guard()
         joint, nodes = self.models[plan.variant].joint, self._nodes(plan)
@@ -256,7 +256,7 @@ class PlanSpace:
         return plan._replace(footprint=footprint, is_exact=True)
 
     def lowest_or_fitting(self, limit: int) -> Plan:
-        """The search for the lowest plan may come on a faster one that fits too."""
+        """The lowest plan, unless a faster one that was measured fits too."""
         lowest = self.lowest()
         fitting = (plan for plan in self._measured.values() if plan.peak <= limit)
         return min(fitting, key=lambda plan: plan.time, default=lowest)
@@ -289,9 +289,9 @@ class PlanSpace:
     def lean(
         self, room: float = 0, quick: bool = False, is_followed: bool = False
     ) -> Plan:
-        """The plan with the lowest peak; or if the graph looks like one block of many,
-        the plan that saves nothing, since blocks' saved tensors add up and peaks don't.
+        """The lowest plan; or for one block of many, the plan that saves nothing.
 
+        Blocks' saved tensors add up, and their peaks do not.
         The search stops at the first variant whose peak is within ``room``. A ``quick``
         search tries only the last variant, and may miss the lowest plan. If the graph
         ``is_followed`` by others, its saved bytes are added to its peak.

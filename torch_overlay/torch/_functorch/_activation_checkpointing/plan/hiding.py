@@ -38,7 +38,7 @@ def step_seconds(
     measured: Dropped,
     other: Dropped,
 ) -> float:
-    """The passes were ``measured``. This is their time if they drop ``other`` instead.
+    """The time of the two passes, if they dropped ``other`` in place of ``measured``.
 
     Each byte that is not dropped goes out in the forward, and comes in in the backward.
     """

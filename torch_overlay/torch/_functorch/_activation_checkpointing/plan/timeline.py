@@ -12,15 +12,15 @@ from collections import defaultdict
 
 # With more uses than this, most of the older ones are forgotten.
 _MOST_USES = 2**19
-# The cursor passes over this many uses that do not come, and waits for as many that
-# come late.
+# The cursor skips up to this many foretold uses that do not come, and ignores a use
+# that comes up to this many places late.
 _SLACK = 24
-# After this many more misses than hits it looks elsewhere, and after this many it
-# stops.
+# After _RESTLESS more misses than hits, the cursor looks for a better place. After
+# _LOST, nothing is foretold until it has found one.
 _RESTLESS, _LOST = 4, 32
 # A new place has to agree with this many of the latest uses, at least and at best.
 _LEAST_MATCH, _BEST_MATCH = 3, 12
-# It is looked for among this many of a label's events.
+# The new place is looked for among this many events of the latest use's label.
 _CANDIDATES = 48
 _RUN = 64
 
@@ -70,7 +70,10 @@ class Timeline:
         return count
 
     def _look_elsewhere(self, label: int) -> None:
-        """Of equal matches, the next after the cursor is taken, or else the latest."""
+        """Move the cursor to the place that matches the latest uses best.
+
+        Of equal matches, the next after the cursor is taken, or else the latest.
+        """
         events = self._events[label]
         first = bisect.bisect_left(events, 3 * (self.cursor - 8 * _SLACK))
         near, latest = events[first : first + _CANDIDATES], events[::-1][:_CANDIDATES]
@@ -96,7 +99,7 @@ class Timeline:
             self._shorten()
 
     def end_step(self) -> None:
-        """The next step is most likely to be like this one."""
+        """Move the cursor to this step's start, since the next is likely the same."""
         self.cursor, self._misses = self._step_start, 0
         self._step_start = len(self._labels)
 
@@ -118,7 +121,11 @@ class Timeline:
         self.cursor = bisect.bisect_left(kept, self.cursor)
 
     def next_event(self, label: int | None) -> tuple[int, int]:
-        """Its place and kind. A birth means that nothing is known of the live page."""
+        """The place and kind of a label's next event.
+
+        A BIRTH belongs to a later page, so it means that nothing is known of the live
+        one.
+        """
         events = self._events.get(label, ())  # type: ignore[arg-type]
         index = bisect.bisect_left(events, 3 * self.cursor)
         return divmod(events[index], 3) if index < len(events) else (0, Event.BIRTH)

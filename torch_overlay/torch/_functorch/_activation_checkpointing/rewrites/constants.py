@@ -41,7 +41,10 @@ def _copy_factories(joint: PlanningGraph) -> None:
 
 
 def _delay_new_zeros(joint: PlanningGraph) -> None:
-    """It takes a tensor for its type, so it moves only if that lives on anyway."""
+    """Move each ``new_zeros`` to just before its first reader.
+
+    The op takes a tensor for its type, so it moves only if that tensor lives on anyway.
+    """
     graph = joint.graph
     for node in graph.find_nodes(op="call_function", target=aten.new_zeros.default):
         if node.users and node in joint.node_info.required_bw_nodes:

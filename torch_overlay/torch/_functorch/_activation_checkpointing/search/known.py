@@ -26,7 +26,10 @@ def _shifted(buffers: Iterable[BufferId], by: int) -> Buffers:
 
 
 def _build_of(graph: MemoryGraph) -> tuple[Hashable, int]:
-    """And the number of inputs, which it leaves out: dynamic sizes add some."""
+    """A key for the graph's structure, and its number of inputs.
+
+    The key leaves the inputs out, since dynamic sizes add some.
+    """
     inputs = graph.makers.count(INPUT)
     ops = tuple(
         (op.phase, op.fusion, _shifted(op.inputs, -inputs), len(op.outputs))
@@ -53,7 +56,7 @@ class KnownPlans:
         self._known[build].append(_Known(graph.sizes[inputs:], other_calls > 0, plans))
 
     def for_graph(self, graph: MemoryGraph, other_calls: float) -> list[Buffers]:
-        """Plans to start from. None are given unless they cover that kind of call."""
+        """The known plans of like graphs, if any were for this kind of call."""
         build, inputs = _build_of(graph)
         sizes = graph.sizes[inputs:]
         found = [k for k in self._known[build] if _are_similar(k.sizes, sizes)]

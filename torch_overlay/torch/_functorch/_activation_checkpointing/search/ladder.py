@@ -25,7 +25,7 @@ class Rung(NamedTuple):
 
     @property
     def price(self) -> tuple[float, float]:
-        """Per byte. As in the search's fill, ops with FLOPs get the room first."""
+        """The FLOPs and the time per byte. FLOPs count first, as in a fill."""
         return self.flops / self.size, self.cost / self.size
 
 

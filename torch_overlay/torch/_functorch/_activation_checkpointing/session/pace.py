@@ -45,7 +45,7 @@ def describe_largest(pager: Pager) -> str:
 
 
 class Pace:
-    """A *stretch* is a step, or some calls of a model where no step ends."""
+    """Times one device's *stretches*: steps, or some calls of a model if none end."""
 
     def __init__(self, pager: Pager) -> None:
         self._pager, self.steps, self.upkeep = pager, 0, Upkeep()
@@ -68,11 +68,11 @@ class Pace:
         self._pager.link.restart_clock()
 
     def start_again(self) -> None:
-        """The script may be trying another batch size."""
+        """Count the first steps afresh: the script may be trying a new batch size."""
         self._steady_steps = self._steady_demand = 0
 
     def forget(self) -> None:
-        """After a refusal, the script may try again with a smaller batch."""
+        """Forget the steps so far, since a refused script may try a smaller batch."""
         self._pager.forget_peaks()
         self.steps = 0
         self.start_again()
@@ -120,7 +120,10 @@ class Pace:
         log.warning("%s", text)
 
     def end_stretch(self, what: str, must_measure: bool = False) -> None:
-        """Timing makes the host wait, so it is done only if it may have news."""
+        """Update the slowdown, and log it if it has changed much.
+
+        Timing makes the host wait, so it is done only if the traffic has grown.
+        """
         pager, was_forecast = self._pager, self._is_forecast
         traffic, forecast = pager.traffic - self._traffic, None
         if traffic and pager.guide is not None:
@@ -146,7 +149,7 @@ class Pace:
             self._say_the_cost("a step" if self.steps else "the run")
 
     def note_recomputing(self, recomputed: Recomputed) -> None:
-        """For the step that is ending. The first one lacks the optimizer's state."""
+        """Log what the ending step has recomputed, unless it is the first step."""
         self.recomputed, pager = recomputed, self._pager
         is_news = recomputed.share > self._said_share + _MORE_REDONE
         if (
@@ -183,7 +186,7 @@ class Pace:
         recomputing: float | None,
         spare: int,
     ) -> None:
-        """``demand`` is the step's peak. Raises ``StepLimitError``.
+        """Judge a step whose peak was ``demand``. Raises ``StepLimitError``.
 
         ``recomputing`` is the slowdown of the compiled graphs' plans, or None while a
         better plan is on its way. With more room, they could take ``spare`` more.

@@ -79,7 +79,10 @@ def _making(kind: Kind) -> Iterator[None]:
 
 
 class Session:
-    """A step ends when the first optimizer steps and no forward awaits its backward."""
+    """All that the limit does to a process, from its being set to its removal.
+
+    A step ends when the first optimizer steps, and no forward awaits its backward.
+    """
 
     def __init__(self, settings: StepSettings) -> None:
         self.settings, self.pagers = settings, Pagers(settings.policy)
@@ -90,14 +93,15 @@ class Session:
         )
         self._optimizers: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
         self._models = WeakIdKeyDictionary()
-        # Those that have stepped since the step began, and the one that ends a step.
+        # The optimizers that have stepped since the step began, and the one whose step
+        # ends it.
         self._stepped: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
         self._leader: Callable[[], optim.Optimizer | None] = lambda: None
         self._is_step_due = self._has_trained = self._has_reported = False
         # The calls of outermost modules in this stretch.
         self._calls = 0
         self.on_model_call: list[Callable[[Pager], None]] = []
-        # Each is also told whether the stretch was a step.
+        # These are called with the pager, and with whether the stretch was a step.
         self.on_stretch_end: list[Callable[[Pager, bool], None]] = []
         # Whoever adds a hook for the step limit also adds here what removes it.
         self.undo = undo = contextlib.ExitStack()
@@ -142,13 +146,13 @@ class Session:
         return self._paces[pager]
 
     def _is_capturing(self) -> bool:
-        """Nothing may be timed or awaited inside the capture of a CUDA graph."""
+        """Whether a CUDA graph is being captured. Nothing may then be awaited."""
         return any(pager.link.note_stream() for pager in self.pagers)
 
     # Modules
 
     def _before_model(self, module: nn.Module) -> None:
-        """An outermost module is called, outside any backward."""
+        """Runs before each call of an outermost module, outside any backward."""
         if self._is_capturing():
             return
         self.end_step_if_due()
@@ -189,7 +193,7 @@ class Session:
     # Optimizers
 
     def _meet(self, optimizer: optim.Optimizer, pager: Pager) -> None:
-        """Its state may have been loaded, which no step has seen."""
+        """Note a new optimizer, and label the state that it may have loaded."""
         self._optimizers.add(optimizer)
         states = (s for s in optimizer.state.values() if isinstance(s, dict))
         with pager.lock:
@@ -229,7 +233,7 @@ class Session:
 
     @functools.partial(hidden_from_dynamo, with_callees=False)
     def _run_step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """``step`` is an optimizer's own, and runs between that optimizer's hooks."""
+        """Wraps each optimizer's own ``step``, inside that optimizer's hooks."""
         optimizer, is_inner = args[0], phase.kind is Kind.OPTIMIZER_STATE
         result = self._update(step, args, kwargs)
         if not is_inner:
@@ -247,7 +251,7 @@ class Session:
         self.end_step_if_due(gives_up=was_due)
 
     def end_step_if_due(self, gives_up: bool = False) -> None:
-        """If it ``gives_up``, a backward that has not come by now is not waited for."""
+        """End a step that is due. Unless it ``gives_up``, it awaits any backward."""
         planner = self.planner
         if not self._is_step_due or in_backward() or self._is_capturing():
             return
@@ -334,7 +338,7 @@ def _has_an_optimizer() -> bool:
 
 
 def _renew_files(pager: Pager) -> None:
-    """After a fork. If the disk is full, the pages stay in private memory for now."""
+    """Give the pages new files after a fork. On a full disk they stay in memory."""
     if isinstance(files := pager.link.host, MappedFiles) and files.has_forked:
         with pager.lock, contextlib.suppress(HostFullError, OSError):
             if not any(page.pins for page in pager.ledger.live() if page.block):
@@ -350,7 +354,7 @@ def current() -> Session | None:
 
 @functools.cache
 def _watch_forks() -> None:
-    """These cannot be removed, so they serve whichever session there is."""
+    """Register the fork handlers. They cannot be removed, so they serve any session."""
 
     def tell(name: str, *args: bool) -> None:
         if _session is not None:

@@ -39,7 +39,7 @@ _EXCHANGE_API = "__dlpack_c_exchange_api__"
 
 
 def _is_serializing(frame: Any) -> bool:
-    """``torch.load`` takes the address of each storage, only to compare it with 0."""
+    """Whether the caller is ``torch.load``, which only compares addresses with 0."""
     while frame.f_globals.get("__name__") == "torch.storage":
         frame = frame.f_back
     return frame.f_globals.get("__name__") == "torch.serialization"
@@ -59,7 +59,7 @@ def _storage_of(owner: Any) -> UntypedStorage | None:
 
 
 def _swap_tensors(original: Callable[..., None], t1: Tensor, t2: Tensor) -> None:
-    """It refuses a tensor with a weak reference, and a running tape has those."""
+    """Wraps ``swap_tensors``, which refuses a tensor with a tape's weak reference."""
     if this_thread.tape is not None:
         this_thread.tape.forget(t1, t2)
     original(t1, t2)
@@ -216,7 +216,7 @@ class Unseen:
     def _new_storage(
         self, original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any
     ) -> Any:
-        """``deepcopy`` and ``torch.load`` allocate this way."""
+        """Wraps ``UntypedStorage(size)``, as ``deepcopy`` and ``load`` call it."""
         allocate = functools.partial(original, kind, *args, **kwargs)
         is_sized = len(args) == 1 and type(args[0]) is int and args[0] > 0
         if not (is_sized and kind is UntypedStorage and kwargs.keys() <= {"device"}):
@@ -231,7 +231,7 @@ class Unseen:
         return storage
 
     def _resize(self, original: Callable[..., Any], storage: Any, size: int) -> Any:
-        """FSDP frees and allocates its parameters this way."""
+        """Wraps ``resize_``, by which FSDP frees and allocates its parameters."""
         found = self._find(storage)
         if found is None or not self._is_resizable(None, storage):
             return original(storage, size)
@@ -265,7 +265,7 @@ class Unseen:
         return is_resizable(storage)
 
     def _share(self, original: Callable[..., Any], storage: Any, *args: Any) -> Any:
-        """The bytes go to shared memory, which is not the allocator's."""
+        """Wraps a move to shared memory, after which the page is foreign."""
         if (found := self._find(storage)) is None:
             return original(storage, *args)
         pager, page = found
@@ -285,7 +285,7 @@ class Unseen:
         count: int,
         kind: Any,
     ) -> Tensor:
-        """``torch.load`` reads each storage into the CPU's memory first."""
+        """Wraps the reader of ``torch.load``, which allocates on the CPU."""
         read = functools.partial(original, reader, name, count, kind)
         if (pager := self._pagers.of(CPU)) is None:
             return read()

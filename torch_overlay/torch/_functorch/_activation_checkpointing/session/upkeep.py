@@ -19,7 +19,7 @@ class Upkeep:
         self._retries = self._stalls = 0
 
     def end_step(self, pager: Pager, steps: int, level: int) -> None:
-        """``level`` is the step's highest."""
+        """Widen the reserve if need be. ``level`` is the highest of the step."""
         if pager.device.type == "cpu" or pager.policy.limit is None:
             return
         if level > pager.limit.size:

@@ -70,7 +70,7 @@ def size_of(tensor: Tensor) -> int:
 
 
 def kind_of(optimizer: optim.Optimizer) -> OptimizerKind | None:
-    """A subclass counts only if it leaves the update as it is."""
+    """None unless it is a listed optimizer, or a subclass that keeps its update."""
     for base in type(optimizer).__mro__:
         if base in _KINDS:
             return _KINDS[base]
@@ -132,7 +132,7 @@ def copies_of(optimizer: optim.Optimizer, group: Group) -> int:
 class OptimizerNeeds(NamedTuple):
     """In bytes."""
 
-    # Beyond the state that it has already.
+    # The state that the step will add.
     state: int
     temporaries: int
 
@@ -147,7 +147,7 @@ def _temporary_bytes(count: int, group: Group, params: Iterable[Tensor]) -> int:
 
 
 def needs_of(optimizer: optim.Optimizer) -> OptimizerNeeds:
-    """Of its coming step, if that is not in pieces."""
+    """The bytes that the optimizer's coming step allocates, if it runs whole."""
     state = temporaries = 0
     for group in optimizer.param_groups:
         params = [param for param in group["params"] if param.grad is not None]

@@ -93,7 +93,7 @@ class _Part:
 
     @property
     def is_last(self) -> bool:
-        """Of its parameter's parts."""
+        """Whether no part of its parameter comes after it."""
         return self._span is None or self._span.stop >= local(self._param).numel()
 
     def _cut(self, tensor: Any) -> Tensor:
@@ -120,7 +120,7 @@ class _Part:
             self.state[key] = value
 
     def close(self) -> None:
-        """The real state gets its new entries only once the last part has run."""
+        """Store this part's state. New entries appear only after the last part."""
         param, state = self._param, self._optimizer.state[self._param]
         if self.state is state:
             if not state:  # as for SGD with no momentum
@@ -201,7 +201,7 @@ def _step_piece(
 def step_in_pieces(
     optimizer: optim.Optimizer, step: Callable[..., object], pager: Pager, room: int
 ) -> None:
-    """``step`` is the class's own, with no hooks. Pieces take about ``room`` bytes."""
+    """Run the class's own ``step``, with no hooks, on pieces of ``room`` bytes."""
 
     def pages(parts: list[_Part], of: Callable[[_Part], list[Any]]) -> list[Page]:
         return pager.pages_of(tensor for part in parts for tensor in of(part))

@@ -13,7 +13,8 @@ from .pieces import least_needs, step_in_pieces
 
 # Pieces take at most this share of the room that is left. Larger ones gain little.
 _PIECES_SHARE = 0.5
-# While pages move, they take this share of the target, so that each step is cut alike.
+# While anything is evicted, pieces take this share of the target, whatever the room.
+# Each step is then cut alike, so the guide can foresee it.
 _PAGED_SHARE = 1 / 16
 
 
@@ -27,7 +28,7 @@ class Update(NamedTuple):
 
 
 def coming_update(optimizer: optim.Optimizer, pager: Pager) -> Update | None:
-    """None if it has to step whole."""
+    """What the optimizer's step will add; None if it cannot run in pieces."""
     if not is_divisible(optimizer, pager.device):
         return None
     state, whole = needs_of(optimizer)

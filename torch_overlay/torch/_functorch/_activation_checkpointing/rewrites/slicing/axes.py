@@ -152,7 +152,7 @@ def _reduced_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, A
 
 
 def _loss_dims(node: Node, shapes: list[list[Size]]) -> Iterator[tuple[Any, Any]]:
-    """Scores have their classes in dimension 1. Labels have the other dimensions."""
+    """The ways to slice a class loss. Scores have their classes in dimension 1."""
     weights = [None] * (argument(node, "weight") is not None)
     reduction = argument(node, "reduction")
     forward = packet_of(node) in CLASS_LOSSES
@@ -259,7 +259,7 @@ def _quotient(a: Size, b: Size) -> Size | None:
 
 
 def _reshaped(axis: Axis, old: list[Size], new: list[Size]) -> Axis | None:
-    """A reshape keeps the number of elements before the axis, and after it."""
+    """The axis after a reshape: it has as many elements before it, and after it."""
     before = math.prod(old[: axis.dim]) * axis.outer
     after = math.prod(old[axis.dim + 1 :]) * axis.inner
     for dim in range(len(new)):

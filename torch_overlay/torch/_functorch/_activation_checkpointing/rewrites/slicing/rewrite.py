@@ -40,7 +40,10 @@ _GIVEN_A_SHAPE = FACTORIES | {aten.expand, aten.slice_backward, aten.select_back
 
 
 def shortest_slice(span: Span) -> int:
-    """One row more than shifts drop; two if dynamic, as a size of 1 is specialized."""
+    """The fewest rows in a slice: one more than its shifts drop.
+
+    A dynamic slice has two more, since a size of 1 would be specialized.
+    """
     rules = [rule for loop in span.loops for rule in loop.rules.values()]
     axes = [axis for rule in rules for axis in (*rule.operands, *rule.results) if axis]
     rows = 1 if isinstance(span.length, int) else 2

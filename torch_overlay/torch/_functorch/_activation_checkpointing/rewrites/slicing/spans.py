@@ -375,7 +375,7 @@ class SpanFinder:
                     yield node, Axis(dim), length
 
     def _seeds(self) -> list[Node]:
-        """The largest first. Those of about one size, padded or not, stay in order."""
+        """The tensors to start spans from, the largest first, and else in order."""
         forward, size, rank = self._build.forward, math.inf, {}
         seeds = [n for n in self._numel if n in forward and not view_source(n)]
         for node in sorted(seeds, key=self._numel.__getitem__, reverse=True):
@@ -385,7 +385,7 @@ class SpanFinder:
         return sorted(seeds, key=rank.__getitem__)
 
     def spans(self) -> list[Span]:
-        """No two share an op. Those around larger tensors come first."""
+        """The graph's spans, those around larger tensors first. No two share an op."""
         seeds = self._seeds()
         found: list[Span] = []
         tried: set[Node] = set()

@@ -74,7 +74,7 @@ class StepPlanner(PeakPlanner):
         return graph
 
     def _without_results(self, plan: Plan) -> Plan:
-        """The step measures what the caller keeps, so a plan must not count it too."""
+        """``plan`` less the results that the caller keeps: the step counts those."""
         graph, footprint = self.space.models[plan.variant].graph, plan.footprint
         kept = graph.bytes_of(graph.results) * graph.caller_keeps_results
         footprint = footprint._replace(backward=footprint.backward - kept)
@@ -93,7 +93,7 @@ class StepPlanner(PeakPlanner):
         return list(dict.fromkeys(plans))
 
     def _describe(self, graph: StepGraph, plan: Plan) -> None:
-        """Give the step the graph's frontier, at least as far down as ``plan``."""
+        """Store the frontier on ``graph``, if it lacks the variant of ``plan``."""
         if graph.reaches(plan.variant):
             return
         space, sizes = self.space, self.space.sizes

@@ -28,7 +28,9 @@ from ...graphs.planning_graph import HandOver, PlanningGraph
 # By ``_place``. A parameter's hook may run a backward inside another.
 _deliveries: weakref.WeakValueDictionary[tuple[int, int], "Delivery"]
 _deliveries = weakref.WeakValueDictionary()
-# The hooks that have run early, and must not run again when autograd gets to them.
+# The hooks that have run early, and must not run again when autograd gets to them. By
+# the id of their dict: that dict, its contents, and the handle of the hook that
+# restores them.
 _silenced: dict[int, tuple[dict[int, Any], dict[int, Any], Any]] = {}
 
 
@@ -59,7 +61,7 @@ def _storage(node: Node) -> int | None:
 
 
 def parameter_gradients(joint: PlanningGraph) -> dict[int, Node]:
-    """The parameters whose gradients can be handed over, by the places of those."""
+    """The parameters whose gradients can be handed over, by their index as inputs."""
     primals = list(filter(is_primal, joint.node_info.inputs))
     # Tensor subclasses and effects change which input of autograd's node a primal is.
     kinds = {type(primal.meta.get("desc")).__name__ for primal in primals}
@@ -124,13 +126,16 @@ def _users() -> Counter[Any]:
 
 
 def _has_prehooks(node: Any) -> bool:
-    """Those that were added from Python share one dict, which a new handle shows."""
+    """Whether the node has a pre-hook from Python.
+
+    Such hooks share one dict, which is reachable only through the handle of a new one.
+    """
     with node.register_prehook(lambda _: None) as handle:
         return len(handle.hooks_dict_ref()) > 1
 
 
 def _wait_before_its_hooks(node: Any, device: torch.device) -> None:
-    """``node`` has accumulated a gradient on this stream, and may belong to another.
+    """Make the node's hooks wait for the gradient that it has just accumulated.
 
     Autograd will give it None, and waits for no stream on behalf of None. But it still
     runs the node's hooks, on the node's own stream, and DDP's then reads the gradient.
@@ -154,7 +159,7 @@ def _restore_hooks(key: int) -> None:
 
 
 def abandon_backward() -> None:
-    """A backward has raised."""
+    """Restore the silenced hooks, after a backward has raised."""
     for key in list(_silenced):
         _restore_hooks(key)
 

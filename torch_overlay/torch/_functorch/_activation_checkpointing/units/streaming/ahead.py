@@ -14,10 +14,11 @@ from ...memory.pages import Page
 from ...plan.timeline import Event, Timeline
 
 
-# The window is this share of the pinned memory, within these shares of the target.
+# The window, which ``window_of`` defines, is this share of the pinned memory, but
+# within those shares of the target.
 _WINDOW, _WINDOW_BOUNDS = 1 / 16, (1 / 32, 1 / 4)
-# A page that has a copy costs less to evict, so it counts as this many times as far
-# off.
+# A page with a copy on the host costs less to evict, so its next use counts as this
+# many times as far off.
 _FAVOUR = 2
 _due = operator.itemgetter(0)
 _Dated = list[tuple[int, Page]]
@@ -30,7 +31,7 @@ def window_of(pager: Pager) -> float:
 
 
 def _finish_old_copies(pager: Pager, timeline: Timeline) -> None:
-    """Waiting for these costs nothing by now, and lets go of their sources."""
+    """Finish the copies that must have ended long ago, which frees their sources."""
     long_ago = pager.clock.now - window_of(pager) / pager.clock.rates[False]
     for page in list(pager.copies.pages.values()):
         copy = page.copy
@@ -38,7 +39,8 @@ def _finish_old_copies(pager: Pager, timeline: Timeline) -> None:
         if copy.event is not None and copy.end < long_ago:
             pager.copies.finish(copy)
         has_arrived = copy.state is CopyState.ARRIVING and copy.end <= pager.clock.now
-        # If it has not been used as foretold, it becomes a page like any other.
+        # A prefetched page that was not used when it was due becomes resident, so that
+        # it can be evicted like any other.
         if has_arrived and not copy.since <= timeline.cursor <= copy.due:
             pager.fetch(page)
 
@@ -64,7 +66,8 @@ def _to_evict(pager: Pager, timeline: Timeline, coming: _Dated) -> _Dated:
             due = timeline.cursor + 2 * abs(now - page.used_at)
         distance = (due - timeline.cursor) * (_FAVOUR if page.copy else 1)
         resident.append((distance, due, page))
-    # Pages that come in can leave again, so they need no more than a window at once.
+    # Count room for only one window of the coming fetches, since the pages that come in
+    # can leave again.
     window, fetched = window_of(pager) - pager.ledger.arriving, []
     for due, page in coming:
         if page.copy is None and window > 0:
@@ -82,7 +85,10 @@ def _to_evict(pager: Pager, timeline: Timeline, coming: _Dated) -> _Dated:
 
 
 def _send(pager: Pager, leaving: _Dated) -> None:
-    """Beyond the first window, a copy is not worth pinning more memory for."""
+    """Start to copy the pages that will be evicted to the host.
+
+    Beyond the first window, that is done only where no more memory has to be pinned.
+    """
     window = left = window_of(pager)
     for _, page in leaving:
         if page.copy is not None and left > 0:
@@ -102,7 +108,8 @@ def _prefetch(
     pager: Pager, timeline: Timeline, coming: _Dated, leaving: _Dated
 ) -> None:
     clock, window = pager.clock, window_of(pager)
-    # These can leave with no wait. The last due is at the end.
+    # The pages whose copies have reached the host, and which can so leave with no wait.
+    # The last due is at the end.
     ready = [(d, p) for d, p in leaving[::-1] if p.copy and p.copy.end <= clock.now]
     for due, page in coming:
         if page.copy is not None:
@@ -129,7 +136,7 @@ def _prefetch(
 
 
 def look_ahead(pager: Pager, timeline: Timeline) -> None:
-    """The caller has the pager's lock, and has found that pages may move."""
+    """Start the copies that are due. The caller has the lock, and pages may move."""
     _finish_old_copies(pager, timeline)
     if not timeline.is_following:
         return

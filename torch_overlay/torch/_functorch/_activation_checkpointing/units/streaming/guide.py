@@ -18,8 +18,8 @@ from .rates import KernelRates, work_of
 
 # Kernels are timed in this many steps.
 _FIRST_STEPS = 3
-# It looks ahead this many times while a window's bytes are allocated or could be
-# copied.
+# The guide looks ahead this many times for each window of progress. Progress is the
+# bytes that ops allocate, plus those that the link could copy in their time.
 _LOOKS = 4
 # The most samples of a step's memory that a report has.
 _MOST_SAMPLES = 2**11
@@ -66,7 +66,7 @@ class Guide:
                 timeline.use(page.label, demand)  # type: ignore[arg-type]
 
     def before(self, call: Any) -> Any:
-        """An ``OpCall`` has its room. Returns an event if its kernel is timed."""
+        """Note an ``OpCall`` that is about to run. Returns an event if it is timed."""
         pager, work = self._pager, call.needs.work
         if not this_thread.is_slicing:
             self.use(call.pages.values())
@@ -116,7 +116,7 @@ class Guide:
                     look_ahead(pager, self._timeline)
 
     def pass_of(self, kind: Kind) -> Pass:
-        """In this step, all the phases that make pages of that kind."""
+        """This step's time so far, in the phases that make pages of that kind."""
         clock = self._pager.clock
         copies = (
             copied[kind] / rate for copied, rate in zip(clock.copied, clock.rates)
@@ -124,7 +124,7 @@ class Guide:
         return Pass(clock.computed[kind], *copies)
 
     def forecast(self) -> float | None:
-        """In the first steps: the slowdown with every copy hidden that can be."""
+        """The slowdown if all that can be hidden were; None after the first steps."""
         if self._steps >= _FIRST_STEPS or not self.may_hide:
             return None
         # Before the first step, the other phases have loaded the model.

@@ -31,7 +31,7 @@ class Labels:
         self._alive: Counter[int] = Counter()
 
     def of(self, page: Page) -> int:
-        """A page whose making was not seen gets a name of its own. 0 is no name."""
+        """The page's label, or 0 for none. One made unseen gets a unique label."""
         if page.label is None:
             page.label = next(self._own)
         return page.label

@@ -23,7 +23,7 @@ FLOPS, HALF_FLOPS, BYTES = range(3)
 
 
 class Work(NamedTuple):
-    """Of one kernel."""
+    """What one kernel computes, and the bytes that it reads and writes."""
 
     kind: int
     amount: int
@@ -31,7 +31,7 @@ class Work(NamedTuple):
 
 
 def work_of(call: Any, result: Any, results: list[Tensor]) -> Work:
-    """``call`` is an ``OpCall`` that has run."""
+    """The work of an ``OpCall`` that has run."""
     tensors = (t for t in (*call.tensors, *results) if t.layout is torch.strided)
     traffic = sum(t.numel() * t.element_size() for t in tensors)
     if call.facts.rereads and call.facts.is_aten and call.is_dense():
@@ -82,7 +82,7 @@ class KernelRates:
         return any(len(s) > 2 * n for s, n in zip(self._samples, self._measured))
 
     def measure(self) -> None:
-        """The host waits for the device."""
+        """Set the rates from the samples. The host waits for the device."""
         self._measured = list(map(len, self._samples))
         seconds = self._pager.link.seconds_between
         for kind, samples in enumerate(self._samples):
@@ -91,7 +91,7 @@ class KernelRates:
                 self.rates[kind] = statistics.median(rates)
 
     def probe_link(self) -> None:
-        """Once, when there is room for it. The host waits for the device."""
+        """Time the link, once, when there is room. The host waits for the device."""
         pager, link = self._pager, self._pager.link
         size = min(int(_PROBE_SHARE * pager.limit.size) + 1, _LARGEST_PROBE)
         if self._has_probed or size > pager.limit.size - pager.level - pager.promised:

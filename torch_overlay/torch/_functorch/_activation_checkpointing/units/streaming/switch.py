@@ -8,8 +8,9 @@ from torch._functorch import config
 from ...memory.pager import Pager
 
 
-# A guide starts with the run, so that a step which needs it is known from its start. It
-# stops after this many stretches with no move: at first, and once anything has moved.
+# A guide starts with the run, so that it has recorded the whole of the first step that
+# needs it. It stops after this many stretches with no move: the first number if nothing
+# has ever moved, and else the second.
 _QUIET_STRETCHES = 3, 32
 
 
@@ -25,7 +26,7 @@ class Guides:
         self._needs = weakref.WeakKeyDictionary[Pager, _Need]()
 
     def switch(self, pager: Pager) -> None:
-        """Before a call of a model."""
+        """Start or stop the pager's guide. Call this before each call of a model."""
         need, policy = self._needs.setdefault(pager, _Need()), pager.policy
         if (need.traffic, need.has_dropped) != (pager.traffic, pager.has_dropped):
             need.traffic, need.has_dropped = pager.traffic, pager.has_dropped

@@ -47,7 +47,7 @@ def copy_of(storage: UntypedStorage) -> UntypedStorage:
 
 
 class Buffer:
-    """It has its contents in ``storage``, or can rebuild them with ``maker``, or both.
+    """Contents that are in ``storage``, or that ``maker`` can rebuild, or both.
 
     Only what a backward may still need is alive: a saved tensor refers to its buffer, a
     buffer to its maker, and a maker to its operands' buffers.
@@ -75,12 +75,12 @@ class Buffer:
         self.watch(page)
 
     def watch(self, page: Page) -> None:
-        """``page`` has its contents, until the next write."""
+        """Note that ``page`` has this buffer's contents, until the next write to it."""
         self.page: Page | None = page
         page.watch(weakref.ref(self))
 
     def __call__(self) -> None:
-        """Something is about to write to its storage."""
+        """Called before a write to its storage. It copies what is still needed."""
         page, self.page = self.page, None
         if page is None or (storage := page()) is None:
             return

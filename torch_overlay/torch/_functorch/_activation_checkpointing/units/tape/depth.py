@@ -1,4 +1,7 @@
-"""How far down their ladders the tapes go, before moving is the cheaper way."""
+"""Choose the price above which saved tensors are moved, and not dropped.
+
+``search.ladder`` defines *rung* and *price*. The *depth* is that highest price.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,21 +11,23 @@ from ...memory.pages import Kind
 from ...plan.hiding import Dropped, OVERLAP, step_seconds
 
 
-# Another depth has to save this share of the time, since the guide must learn it anew.
+# A new depth has to save this share of the time. It changes which pages move, so the
+# guide then has to learn their order again.
 _WORTH_CHANGING = 0.02
-# If a step takes this many times as long as planned, the overlap is halved.
+# If a step takes this many times as long as planned, half as much of the compute is
+# taken to hide copies from then on.
 _DISAPPOINTING = 1.05
 _GOLDEN_RATIO = 0.618034
 _PASSES = Kind.ACTIVATIONS, Kind.BACKWARD
 
 
 class Row(NamedTuple):
-    """What a step frees at its fullest moment, if it drops all down to a rung."""
+    """The effect of dropping all the rungs up to ``price``, in every tape."""
 
     price: tuple[float, float]
     freed: int
-    # Over the whole step, with each of its micro-batches. The seconds are a first
-    # guess.
+    # ``freed`` is at the step's fullest moment. The rest are totals over all of its
+    # micro-batches, and the seconds are estimated from the default rates.
     dropped: float
     flops: float
     seconds: float
@@ -30,14 +35,20 @@ class Row(NamedTuple):
 
 class Depth:
     def __init__(self) -> None:
-        # That of the dearest rung to be dropped. None until a step has been measured.
+        # The price of the dearest rung that may be dropped. None until a step is
+        # measured.
         self.price: tuple[float, float] | None = None
-        # Of the tapes that have a rung at just that price, the share that drop it.
+        # Identical blocks have rungs of equal price. This share of the tapes with a
+        # rung at exactly ``price`` drop it.
         self._share = 1.0
         self._overlap, self._steady_steps = OVERLAP, 0
 
     def allows(self, price: tuple[float, float], place: int) -> bool:
-        """``place`` is the tape's, in its step. Those that drop are spread evenly."""
+        """Whether the tape at that ``place`` in the step may drop a rung of ``price``.
+
+        The golden ratio spreads the tapes that do evenly, and so spreads the link's
+        work.
+        """
         if self.price is None or price < self.price:
             return True
         return price == self.price and place * _GOLDEN_RATIO % 1 < self._share
@@ -49,7 +60,11 @@ class Depth:
         measured: Dropped,
         corrected: Callable[[float, float], float],
     ) -> None:
-        """At the end of a step. ``corrected`` gives seconds for FLOPs and a guess."""
+        """Set the depth from the step that has just ended.
+
+        ``corrected`` turns FLOPs and a first guess at their seconds into measured
+        seconds.
+        """
         clock, (forward, backward) = pager.clock, map(pager.guide.pass_of, _PASSES)
 
         def seconds(other: Dropped) -> float:

@@ -24,11 +24,12 @@ from .tapes import Tape, TapeState
 
 # The first step lacks the optimizer's state, so it takes two to show that a step fits.
 _FIRST_STEPS = 2
-# In those, nothing is noted while the demand is under this share of the target.
+# In the first steps, nothing is noted while the demand is under this share of the
+# target.
 _AMPLE = 1 / 16
 # Taping stops once this many steps in a row have needed no room.
 _CALM_STEPS = 32
-# To start the two copies of a move.
+# The host's time to start the two copies of a move.
 _MOVE_SECONDS = 20e-6
 # A backward takes about twice as long as its forward.
 _PASSES = 3
@@ -40,12 +41,13 @@ class Dropping:
 
     def __init__(self, pager: Pager) -> None:
         self._pager, self._policy = pager, pager.policy
-        # The tapes that may be waiting, each with its place in the order of their ends.
+        # The tapes that have ended, numbered in that order.
         self._tapes = weakref.WeakKeyDictionary[Tape, int]()
         self._numbers = itertools.count()
-        # The next rung of each tape: its price, and the tape's place, rung and self.
+        # A heap with the next rung of each tape: its price, the tape's number, the
+        # rung's index, and the tape.
         self._offers: list[tuple[Any, int, int, weakref.ref[Tape]]] = []
-        # Those at which moving is cheaper.
+        # The offers that were passed over, because moving those tensors is cheaper.
         self._held_back: list[Any] = []
         self._depth = Depth()
         self._prices: dict[Hashable, Any] = {}
@@ -54,12 +56,14 @@ class Dropping:
 
     def _start_step(self) -> None:
         self._first_place = next(self._numbers)
-        # Each pair has FLOPs and the first guess at their seconds.
+        # The FLOPs and the estimated seconds of the step's forwards, and of its
+        # replays.
         self._forward, self._redone = [0.0, 0.0], [0.0, 0.0]
         self._all_dropped = 0
         # The bytes that are dropped now, and the most so far.
         self._dropped = self._most_dropped = 0
-        # When the tapes saved the most: those bytes, and each tape's prices and size.
+        # The most bytes that the waiting tapes have saved at once, with the prices and
+        # the size of each of those tapes.
         self._fullest: tuple[int, list[tuple[Any, int]]] = 0, []
 
     def is_wanted(self) -> bool:

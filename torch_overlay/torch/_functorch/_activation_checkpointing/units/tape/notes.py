@@ -68,7 +68,7 @@ def _set_deterministic(is_on: bool) -> None:
 
 @functools.cache
 def _settings(is_cpu: bool, calls_a_library: bool, is_unordered: bool) -> list[Setting]:
-    """A script may change these around one layer, as ``cudnn.flags`` does."""
+    """The settings that decide such an op's bits. A script may change them at will."""
     settings = [Setting(torch.get_default_dtype, torch.set_default_dtype)]
     if is_cpu:
         threads = Setting(torch.get_num_threads, torch.set_num_threads)
@@ -161,7 +161,7 @@ class Note:
             buffer.readers -= 1
 
     def keep_generator(self, device: torch.device) -> None:
-        """For a random op that is about to run. The caller holds ``draws``."""
+        """Save the generator's state before a random op. The caller holds ``draws``."""
         self._rewind = GeneratorState(device, self.values)
 
     def arguments(self, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:

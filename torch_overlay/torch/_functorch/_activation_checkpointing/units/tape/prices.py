@@ -15,12 +15,12 @@ from .notes import Note
 
 
 class Prices(NamedTuple):
-    """They serve every tape with the same ops, in proportion to the bytes it saves."""
+    """A tape's ladder. Tapes with the same ops scale it by the bytes that they save."""
 
     # A rung's buffers are places in the tape's list of saved ones.
     rungs: list[Rung]
     size: int
-    # Of the whole forward.
+    # The FLOPs and the estimated seconds of all the tape's notes.
     flops: int
     seconds: float
     # Whether most of its FLOPs are in 16 bits.
@@ -47,7 +47,11 @@ def _kernel_call(note: Note, device: torch.device) -> KernelCall:
 def prices_of(
     notes: Sequence[Note], saved: Sequence[Buffer], device: torch.device
 ) -> Prices:
-    """The model's backward only reads the saved buffers, the last one first."""
+    """Search the ladder, in a memory model of the notes.
+
+    The real backward is not known yet. The model's just reads the saved buffers, the
+    last one first.
+    """
     graph, ids = MemoryGraph(), dict[int, BufferId]()
     # An accelerator's launches overlap with its kernels.
     hidden, half_flops = launch_seconds(device) * (device.type != "cpu"), 0

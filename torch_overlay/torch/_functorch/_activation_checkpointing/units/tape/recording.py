@@ -44,7 +44,7 @@ def _checksum(storage: UntypedStorage) -> int:
 
 class Recording:
     def __init__(self, tape: Tape, is_checked: bool) -> None:
-        """If it ``is_checked``, checksums show any write that the pager missed."""
+        """If ``is_checked``, checksums show any write that no mode has seen."""
         self.tape, self.pager, self.is_checked = tape, tape.pager, is_checked
         self.has_unseen_write = False
         self.notes: list[Note] = []
@@ -169,7 +169,7 @@ class Recording:
         kwargs: dict[str, Any],
         call: Callable[[], Any],
     ) -> Any:
-        """``call`` runs the op."""
+        """Run an op through ``call``, and note it if it can be replayed."""
         note, traits = None, traits_of(op, pager.device.type)
         is_wanted = pager is self.pager and len(self.notes) < _MOST_NOTES
         if traits is not None and is_wanted and torch.is_grad_enabled():
@@ -238,7 +238,7 @@ class Recording:
         return saved
 
     def signature(self, saved: list[Buffer]) -> Hashable:
-        """Equal for tapes that can share their prices."""
+        """A key that is equal for tapes that can share their prices."""
         size = sum(buffer.size for buffer in saved).bit_length() // 2
         ops = tuple([note.op for note in self.notes])
         return ops, tuple([buffer.number for buffer in saved]), size

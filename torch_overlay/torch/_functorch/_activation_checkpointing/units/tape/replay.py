@@ -17,7 +17,7 @@ from .notes import mapped, Note, Result
 
 @functools.cache
 def batching_keys() -> DispatchKeySet:
-    """A backward may run under ``vmap``, which refuses random ops."""
+    """The dispatch keys of ``vmap``, which would refuse a replayed random op."""
     return DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
 
 
@@ -41,7 +41,7 @@ def _as_below_autograd() -> Iterator[None]:
 
 
 def is_at_hand(buffer: Buffer) -> bool:
-    """A dropped buffer may live on, if the script or another tape has it too."""
+    """Whether it has its contents. The script may still hold a dropped buffer's."""
     if buffer.storage is None and buffer.page is not None:
         buffer.storage = buffer.page()
     return buffer.storage is not None
@@ -73,7 +73,7 @@ def storage_of_buffer(buffer: Buffer) -> UntypedStorage:
 
 
 def _laid_out(tensor: Tensor, result: Result, size: int) -> UntypedStorage:
-    """Later notes count on the strides of the first run."""
+    """The storage of ``tensor``, copied if its layout is not that of the first run."""
     if layout_of(tensor) == result.layout:
         return tensor.untyped_storage()
     storage = tensor.new_empty(size, dtype=torch.uint8).untyped_storage()
@@ -122,9 +122,10 @@ def _run(note: Note, pager: Pager, is_last_time: bool) -> list[Buffer]:
 
 
 def rebuild(buffer: Buffer, pager: Pager, is_last_time: bool) -> UntypedStorage:
-    """If it ``is_last_time``, each note runs only once, and is freed with its operands.
+    """Run the notes that ``buffer`` needs, and return its storage.
 
-    Otherwise the notes stay for another backward, and only what is saved stays rebuilt.
+    If ``is_last_time``, each note is freed with its operands once it has run. Otherwise
+    the notes stay for another backward, and only saved buffers stay rebuilt.
     """
     notes = _missing(buffer)
     with pager.lock:

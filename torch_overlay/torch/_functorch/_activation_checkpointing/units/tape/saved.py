@@ -102,7 +102,7 @@ class Saved:
     )
 
     def __init__(self, tape: Any, buffer: Buffer, slot: Slot, empty: Tensor) -> None:
-        """``empty`` is a tensor with no elements, on the same device."""
+        """Take the slot's place. ``empty`` is an empty tensor on the same device."""
         self.tape, self.layout = tape, layout_of(slot.tensor)
         self.buffer: Buffer | None = buffer
         self.original = weakref.ref(slot.tensor)

@@ -42,7 +42,7 @@ class Tape:
     prices: Any
 
     def __init__(self, pager: Pager, on_rebuilt: Callable[[Tape], None]) -> None:
-        """``on_rebuilt`` is called when a retained graph has buffers to drop again."""
+        """``on_rebuilt`` is called when a retained backward has rebuilt a buffer."""
         self.pager, self._on_rebuilt = pager, on_rebuilt
         self.state, self._lock = TapeState.RECORDING, threading.RLock()
         self.saved: list[weakref.ref[Buffer]] = []

@@ -166,7 +166,7 @@ class Taping:
         return is_in_a_row and recording.made > count * kept
 
     def _scope_of_call(self, module: nn.Module, args: Any) -> _Scope | None:
-        """None if the call belongs to the scope around it."""
+        """The scope that this call opens; None if it belongs to the scope around it."""
         scopes = self._scopes
         if not scopes.stack:
             return self._outermost_scope(module)
