@@ -87,7 +87,8 @@ def assert_same_training(again, first):
 def test_a_restart_runs_the_settled_plan_at_once(job, on, options):
     first, again = (job(train, on=on, **options) for _ in range(2))
     assert first.peaks[1] < 0.85 * first.peaks[-1]
-    assert again.hits == again.compiles
+    under_hooks = options.get("layout") is with_checkpoints  # it is not cached
+    assert again.hits == again.compiles - under_hooks > 0
     assert again.peaks[0] > 0.85 * first.peaks[-1]  # it lacks the optimizer's state
     assert again.peaks[-1] == pytest.approx(first.peaks[-1], rel=0.01)
     assert_same_training(again, first)
@@ -155,6 +156,28 @@ def test_a_plan_that_no_longer_fits_is_made_anew(job, change):
     assert_same_training(stale, fresh)
 
 
+def test_a_limit_that_is_a_little_higher_resumes_the_share(job):
+    first, again = job(train), job(train, limit=LIMIT + 8 * KIB)
+    assert again.hits == again.compiles and again.peaks[1] > 1.15 * first.peaks[1]
+
+
+def attending(device, reduces_in_16_bits):
+    set_limit(LIMIT)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(reduces_in_16_bits)
+    torch.manual_seed(0)
+    x = torch.randn(2, 64, 16, dtype=torch.bfloat16, requires_grad=True)
+
+    def attend(x):  # with three dimensions, it takes the math path
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    (y := torch.compile(attend, backend="aot_eager")(x)).sum().backward()
+    return torch.equal(y, attend(x))
+
+
+def test_a_flag_that_changes_the_traced_graph_is_part_of_the_key(job):
+    assert all(job(attending, on="cpu", reduces_in_16_bits=b) for b in (False, True))
+
+
 def with_moves_off(training):
     config.step_memory_offload = False
 
@@ -203,11 +226,11 @@ def surprised_with_no_recompiles(device):
     training = Training(device, whole).steps(4)
     torch.compiler.set_stance("fail_on_recompile")
     training.held = torch.empty(700 * KIB, dtype=torch.uint8, device=device.name)
-    return len(training.steps(2).losses), compiles()
+    return len(training.steps(6).losses), compiles()
 
 
 def test_a_job_that_forbids_recompiles_goes_on_in_every_run(job):
-    assert [job(surprised_with_no_recompiles) for _ in range(2)] == [(6, 2), (6, 1)]
+    assert [job(surprised_with_no_recompiles) for _ in range(2)] == [(10, 2), (10, 1)]
 
 
 def retaining(device, backend, retains):

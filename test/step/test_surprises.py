@@ -102,18 +102,20 @@ def test_a_teacher_that_joins_late(device):
     assert complaints(messages) == []
 
 
-@pytest.mark.parametrize("first_step", [0, 4])
-def test_hooks_that_compress_what_is_saved(device, first_step):
-    messages, model = fill_the_device(device, 4 * MIB), mlps(device, 4, 32)
-    run, optimizer = compiled(model), torch.optim.AdamW(model.parameters())
-    for step in range(9):
-        if step == first_step:
-            pack = lambda t: t.bfloat16() if t.numel() > 20_000 else t  # noqa: E731
-            torch.autograd.graph.saved_tensors_hooks(
-                pack, torch.Tensor.float
-            ).__enter__()
-        update(mean_square(run(batch(device, 768, 32))), optimizer)
-    assert complaints(messages) == []
+def test_hooks_that_compress_what_is_saved_give_the_gradients_that_they_did(device):
+    def train():
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        model = mlps(device, 4, 32)
+        run, optimizer = compiled(model), torch.optim.AdamW(model.parameters())
+        pack = lambda t: t.bfloat16() if t.numel() > 20_000 else t  # noqa: E731
+        with torch.autograd.graph.saved_tensors_hooks(pack, torch.Tensor.float):
+            for _ in range(5):
+                update(mean_square(run(batch(device, 768, 32))), optimizer)
+        return model[0][0].weight.tolist()
+
+    want, messages = train(), fill_the_device(device, 3 * MIB)
+    assert train() == want and complaints(messages) == []
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

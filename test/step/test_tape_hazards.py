@@ -48,8 +48,13 @@ def test_a_collective_that_first_writes_in_a_late_call(device):
 
 
 def by_inductor():
+    def backend(graph, inputs):  # one that the session cannot know for Inductor
+        from torch._inductor.compile_fx import compile_fx
+
+        return compile_fx(graph, inputs)
+
     shift = torch.zeros(128)
-    edit = torch.compile(lambda tensor: tensor.data.mul_(0.9).add_(1).sum())
+    edit = torch.compile(lambda t: t.data.mul_(0.9).add_(1).sum(), backend=backend)
     return lambda: shift, lambda: edit(shift)
 
 
@@ -67,7 +72,8 @@ def by_an_extension():
     spec = importlib.util.spec_from_file_location("careless", extension()._name)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     shift = torch.ones(128)
-    return lambda: shift, lambda: module.doubles(shift)
+    layer = type("Layer", (), {"doubles": module.doubles})()  # it must not get ``self``
+    return lambda: shift, lambda: layer.doubles(shift)
 
 
 @on_cpu

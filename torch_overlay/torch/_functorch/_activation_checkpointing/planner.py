@@ -53,8 +53,7 @@ class Planner:
         return saved.replays_random_ops
 
     def mark(self, forward: GraphModule, backward: GraphModule) -> None:
-        """Have both passes run as the plan counts on, and Inductor keep their order."""
-        self.joint.hand_over.edit(backward)
+        """Have Inductor keep the order of ops that the plan counts on."""
         if self._chooser.plans_for_peak or not self.joint.keeps_default_plan:
             mark_passes(forward, backward, self._chooser.plans_for_peak)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -22,20 +22,11 @@ NEVER_SAVED = "never_saved"
 SLICE = "slice"
 
 
-class HandOver(NamedTuple):
-    """Gradients that the backward gives away as soon as it has computed them."""
-
-    places: frozenset[int] = frozenset()  # in ``JointGraph.gradients``
-    # Makes the backward that the partitioner has cut do so.
-    edit: Callable[[torch.fx.GraphModule], None] = lambda backward: None
-
-
 @dataclasses.dataclass(kw_only=True)
 class PlanningGraph(JointGraph):
     settings: Settings
     # The spans that this graph runs in slices, as the report describes them.
     sliced: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    hand_over: HandOver = HandOver()
 
     def copy(self) -> PlanningGraph:
         """A copy with the same node names, which can be tagged or edited on its own."""

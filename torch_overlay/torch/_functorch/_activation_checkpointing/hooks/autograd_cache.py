@@ -27,7 +27,6 @@ from ..graphs.joint import compiling_with_inductor
 from ..units.compiled.request import current_request, StepRequest
 from ..units.compiled.reuse import reuse, suits
 from ..warn import warn_once
-from .dynamo import in_compiled_autograd
 from .eager_code import make_loadable
 
 
@@ -50,6 +49,8 @@ def kernel_environment() -> object:
         ],
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
         (cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
         list(map(int, torch._C._get_sdp_priority_order())),
         (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
         torch.backends.mkldnn.enabled,
@@ -121,13 +122,16 @@ def _leave_an_unsafe_folder() -> object:
 def may_use_the_cache(module: object, fake_args: Sequence[object]) -> bool:
     """Whether caching is on, and the cache's key says all about this training graph."""
     _leave_an_unsafe_folder()
-    dynamo = torch._dynamo.config
+    dynamo, autograd = torch._dynamo.config, torch._dynamo.compiled_autograd
     return (
         config.enable_autograd_cache
         and not torch.compiler.config.force_disable_caches
         and config.activation_memory_report_dir is None  # a report needs the planner
         and torch.is_grad_enabled()
-        and not (in_backward() or in_compiled_autograd() or dynamo.compiled_autograd)
+        and not (in_backward() or dynamo.compiled_autograd)
+        and not (
+            autograd.compiled_autograd_enabled or autograd.in_compiled_autograd_region
+        )
         and not (config.bundled_autograd_cache or dynamo.caching_precompile)
         and _has_plain_inputs(fake_args)
         and _has_plain_sizes()

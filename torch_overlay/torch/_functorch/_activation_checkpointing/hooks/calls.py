@@ -26,10 +26,9 @@ class SavingMode(enum.Enum):
 
     @staticmethod
     def current() -> "SavingMode":
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        if not hooks or isinstance(
-            hooks[0], torch.fx.GraphModule
-        ):  # those are compiled in
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        # Hooks that are FX graphs are compiled into the graph that they pack for.
+        if not hooks or isinstance(hooks[0], torch.fx.GraphModule):
             return SavingMode.PLAIN
         is_checkpoint = (
             getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
@@ -51,7 +50,7 @@ def _expose_double_backward(tangents: Any) -> Any:
     )
 
 
-def compiled_node_of(results: Sequence[Any], first_node: int) -> Any:
+def _compiled_node_of(results: Sequence[Any], first_node: int) -> Any:
     """The compiled graph's node behind ``results``, which may be views; or None."""
     stack = [getattr(result, "grad_fn", None) for result in results]
     while stack:
@@ -73,7 +72,7 @@ def follow_backward(
     ``first_node`` is autograd's sequence number from before the call. ``on_event`` gets
     the tangents as the backward starts, and its results as it ends.
     """
-    node = compiled_node_of(results, first_node)
+    node = _compiled_node_of(results, first_node)
     if node is None:
         return None
 

@@ -10,6 +10,7 @@ from torch._functorch import config
 from torch._guards import CompileContext
 
 from ..graphs.autograd_nodes import in_backward
+from ..session import session as sessions
 from ..units.compiled.request import CompileRecord, current_request, StepRequest
 from . import autograd_cache, step
 from .calls import BoxedFunction, SavingMode
@@ -18,24 +19,35 @@ from .peak import checking_calls
 from .step_calls import watching_training
 
 
+# The config is part of the cache's key, so all limits are made to look alike in it. The
+# session ignores changes during a compile, and ``reuse`` checks that an entry suits.
+_ANY_LIMIT = {
+    "step_memory_limit": "auto",
+    "step_memory_reserve": None,
+    "step_memory_offload": True,
+    "step_memory_max_slowdown": None,
+}
+
+
 @contextlib.contextmanager
 def joining_the_step(
     module: object, fake_args: Sequence[object]
 ) -> Iterator[StepRequest | None]:
     """AOTAutograd compiles a graph inside this."""
-    controller = step.current()
-    # A backward may run on the device's own thread, which has a config of its own.
-    settings = dict(step.settings) if controller and in_backward() else {}
-    has_limit = settings.get("step_memory_limit", config.step_memory_limit) is not None
-    if not (has_limit or settings or config.activation_memory_report_step):
+    if (session := sessions.current()) is None:
         yield None
         return
+    # Each thread has its own config, and a backward may run on the device's thread.
+    settings = dict(step.settings) if step.current() and in_backward() else {}
+    has_limit = session.settings.policy.limit is not None
     if has_limit and torch._dynamo.config.enable_compiler_collectives:
         raise RuntimeError(
             "step_memory_limit has each rank recompile by itself, so that ranks "
             "would wait for one another under enable_compiler_collectives."
         )
-    is_cached = has_limit and autograd_cache.may_use_the_cache(module, fake_args)
+    is_hooked = SavingMode.current() is not SavingMode.PLAIN
+    is_cached = has_limit and not is_hooked
+    is_cached = is_cached and autograd_cache.may_use_the_cache(module, fake_args)
     settings.update(enable_autograd_cache=is_cached, enable_remote_autograd_cache=False)
     if has_limit:
         # Ranks recompile at different times, so they cannot agree on a plan.
@@ -45,10 +57,11 @@ def joining_the_step(
         # recompile, or of a cached compile, says nothing of the later ones.
         settings.update(donated_buffer=False)
         if CompileContext.current_compile_id():
+            settings.update(_ANY_LIMIT)
             step.clock.start()
     request = StepRequest(
         has_limit=has_limit,
-        is_checkpointed=SavingMode.current() is SavingMode.CHECKPOINT,
+        is_hooked=is_hooked,
         controller_for=functools.cache(step.controller_for),
         environment=autograd_cache.kernel_environment(),
         may_use_the_cache=is_cached,
@@ -82,11 +95,11 @@ def watching_calls(
     if request is None:
         return compiled
     autograd_cache.answer_from_the_cache(request)
-    if request.answer is None:
-        return compiled
-    controller, compile = request.answer
-    controller.compiled(compile)
-    if request.has_limit and (compile_id := CompileContext.current_compile_id()):
-        compile.graph.frames.add(compile_id.frame_id)
+    controller, compile = request.answer or (None, None)
+    is_guarded = request.has_limit and (compile is not None or request.is_set_aside)
+    if is_guarded and CompileContext.current_compile_id():
         guard_on(compile)
+    if controller is None or compile is None:
+        return compiled
+    controller.compiled(compile)
     return watching_training(compiled, fake_args, controller, compile)

@@ -1,29 +1,21 @@
-"""Have Dynamo pick among a graph's compiles, and not count those as the user's."""
+"""Have Dynamo pick among a graph's compiles, and not count ours as the user's.
 
-from collections.abc import Iterable
+NOTE [Calls under saved-tensor hooks]
+A checkpoint runs a call twice, and both runs have to save the same tensors. Other hooks
+may round what is saved, so that the choice changes the gradients. So a call under any
+saved-tensor hooks gets a compile of its own, with the default plan. The step counts
+such a call as eager code, and the pager makes it fit.
+"""
+
+import weakref
 from typing import Any
 
 import torch
+from torch._guards import CompileContext
 
-from ..units.compiled.graphs import Compile, StepGraph
+from ..units.compiled.graphs import Compile
 from ..warn import warn_once
-
-
-def guard_on(compile: Compile) -> None:
-    """The frame that is being compiled will run only while ``compile`` is current."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource, GlobalSource
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    output = InstructionTranslator.current_tx().output
-    name = output.install_global_by_id("__step_memory_plan", compile)
-    source = AttrSource(GlobalSource(name), "is_current")
-    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
-
-
-def in_compiled_autograd() -> bool:
-    state = torch._dynamo.compiled_autograd
-    return state.compiled_autograd_enabled or state.in_compiled_autograd_region
+from .calls import SavingMode
 
 
 def may_recompile() -> bool:
@@ -32,41 +24,72 @@ def may_recompile() -> bool:
     return is_default and not torch._dynamo.config.error_on_recompile
 
 
-def _copies(graph: StepGraph) -> int:
-    """How many compiles the step limit makes of each one that the script asks for.
+class PlanGuard:
+    """Dynamo runs a compiled frame only while its guard ``passes``."""
 
-    That is one for each plan that Dynamo has compiled, and one more
-    if the coming recompile is ours.
-    """
-    is_ours = not any(compile.is_current for compile in graph.compiles)
-    return len({(c.plan, c.has_share) for c in graph.compiles}) + is_ours
+    def __init__(self, compile: Compile | None, compile_id: Any) -> None:
+        """``compile`` is None for the compile that serves calls under hooks."""
+        self.compile, self.compile_id, self.is_lifted = compile, compile_id, False
+
+    @property
+    def passes(self) -> bool:
+        # Dynamo guards on the value that it reads during the compile.
+        is_being_built = CompileContext.current_compile_id() == self.compile_id
+        # If nothing may be compiled, any plan is better than an error.
+        if is_being_built or self.is_lifted or not may_recompile():
+            return True
+        if SavingMode.current() is not SavingMode.PLAIN:
+            return self.compile is None
+        return self.compile is not None and self.compile.is_current
 
 
-def allows_recompile(
-    graphs: Iterable[StepGraph], cache_size: Any, compile_id: Any
-) -> bool:
+# Each lives as long as its compiled frame, which may outlast the limit.
+_guards: weakref.WeakSet[PlanGuard] = weakref.WeakSet()
+
+
+def guard_on(compile: Compile | None) -> None:
+    """Add a ``PlanGuard`` to the frame that Dynamo is compiling."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, GlobalSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    _guards.add(guard := PlanGuard(compile, CompileContext.current_compile_id()))
+    output = InstructionTranslator.current_tx().output
+    name = output.install_global_by_id("__step_memory_plan", guard)
+    source = AttrSource(GlobalSource(name), "passes")
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    if _allows_recompile not in (hooks := torch._dynamo.cache_size.recompile_hooks):
+        hooks.append(_allows_recompile)
+
+
+def _count_ours(compiles: list[Compile]) -> int:
+    """How many of a frame's compiles the script has not asked for, with the next."""
+    plans = {(c.graph, c.plan) for c in compiles if c.has_share or c.is_stale}
+    return len(plans) + any(c.graph.awaits_compile() for c in compiles)
+
+
+def _allows_recompile(cache_size: Any, compile_id: Any) -> bool:
     """Whether a frame may compile again, whatever Dynamo's limits say.
 
     Past them Dynamo runs the frame eagerly, where nothing is recomputed. So the
     default ``recompile_limit`` is lifted, and one that the user has set counts only the
     user's own recompiles.
     """
-    graphs = [graph for graph in graphs if compile_id.frame_id in graph.frames]
-    if not graphs:
+    guards = [g for g in _guards if g.compile_id.frame_id == compile_id.frame_id]
+    if not guards:
         return False
-    config, copies = torch._dynamo.config, max(map(_copies, graphs))
+    config = torch._dynamo.config
+    ours = _count_ours([guard.compile for guard in guards if guard.compile])
     is_default = config.recompile_limit == config._config["recompile_limit"].default  # type: ignore[attr-defined]
     entries = cache_size.num_cache_entries_with_same_id_matched_objs
-    is_within = is_default or entries < config.recompile_limit * copies
-    if (
-        is_within
-        and compile_id.frame_compile_id < config.accumulated_recompile_limit * copies
-    ):
+    is_within = is_default or entries - ours < config.recompile_limit
+    theirs = compile_id.frame_compile_id - ours
+    if is_within and theirs < config.accumulated_recompile_limit:
         return True
-    for graph in graphs:  # nothing more will be compiled for them
-        graph.keep_first_compile()
+    for guard in guards:
+        guard.is_lifted = True
     warn_once(
         "A compiled function has reached Dynamo's recompile limit. Its graphs keep "
-        "their first plans, and calls that run eagerly may be slowed by paging."
+        "their present plans, and calls that run eagerly may be slowed by paging."
     )
     return False

@@ -1,24 +1,20 @@
 """Give the session a controller for its compiled graphs, and join that to Dynamo."""
 
 import functools
-import weakref
 
 import torch
 from torch._functorch import config
 from torch._guards import CompileContext
 
 from ..session import session as sessions
-from ..session.session import Session
 from ..session.wrapping import listed
 from ..units.compiled.controller import Controller
-from ..units.compiled.hand_over import abandon_backward
 from .calls import is_being_traced
-from .dynamo import allows_recompile, in_compiled_autograd, may_recompile
+from .dynamo import may_recompile
 from .waiting import CompileClock
 
 
 _SETTINGS = (
-    *("step_memory_limit", "step_memory_reserve", "step_memory_offload"),
     *("activation_memory_report_dir", "activation_memory_report_step"),
     *("activation_memory_slicing", "activation_memory_budget_runtime_estimator"),
 )
@@ -27,7 +23,6 @@ settings: dict[str, object] = {}
 # The compiles that the controller has seen, by id. An id that comes back with another
 # context shows that ``torch._dynamo.reset()`` was called.
 _compile_ids: dict[str, CompileContext | None] = {}
-_joined: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def current() -> Controller | None:
@@ -49,21 +44,6 @@ def _before_guards() -> None:
         controller.before_guards(may_recompile())
 
 
-def _allows_recompile(cache_size: object, compile_id: object) -> bool:
-    graphs = () if (controller := current()) is None else controller.graphs.values()
-    return allows_recompile(graphs, cache_size, compile_id)
-
-
-def _join(session: Session) -> None:
-    for hooks, hook in (
-        (torch._dynamo.eval_frame.before_guards_hooks, _before_guards),
-        (torch._dynamo.cache_size.recompile_hooks, _allows_recompile),
-        (torch.autograd.graph._backward_error_hooks, lambda _: abandon_backward()),
-    ):
-        session.undo.enter_context(listed(hooks, hook))
-    _joined.add(session)
-
-
 def controller_for(device: torch.device) -> Controller | None:
     """The session's controller; None if the step trains on another device."""
     session = sessions.current()
@@ -80,9 +60,6 @@ def controller_for(device: torch.device) -> Controller | None:
     session.set_planner(
         controller := Controller(pager, session.end_step_if_due, report)
     )
-    controller.uses_compiled_autograd = (
-        torch._dynamo.config.compiled_autograd or in_compiled_autograd()
-    )
-    if session not in _joined:
-        _join(session)
+    if _before_guards not in (hooks := torch._dynamo.eval_frame.before_guards_hooks):
+        session.undo.enter_context(listed(hooks, _before_guards))
     return controller

@@ -133,11 +133,6 @@ class InductorSchedule:
         )
         results = self._results = joint.num_fwd_outputs
         forward, backward = _split(joint.module, saved.tensors, saved.scalars, results)
-        joint.hand_over.edit(backward)
-        # The hand-over ops that the edit has added work only inside a real backward, so
-        # they are not probed.
-        added = {node.target for node in _custom_ops(backward)}
-        self._added = added - {node.target for node in self._custom_ops}
         mark_passes(forward, backward, is_planned=True)
         outputs, wanted = _outputs(forward), _inputs(backward)
         place = {node.name: i for i, node in enumerate(outputs) if i >= results}
@@ -177,7 +172,6 @@ class InductorSchedule:
         # The wrapper passes plain numbers, so only the graph shows which are invented.
         calls = (KernelCall.of_node(sizes, node) for node in self._custom_ops)
         unprobed = {call.target for call in calls if UNKNOWN in call.arguments()}
-        unprobed |= self._added
         with DryRun(sizes, lambda op: 0 if op in unprobed else room) as run:
             inputs = list(map(run.make_up, self._arguments[0]))
             run.ignore_what_is_held()

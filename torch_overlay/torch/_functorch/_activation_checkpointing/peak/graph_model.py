@@ -88,30 +88,9 @@ class GraphModel:
         if joint.inductor:
             fusions = predict_fusion(self.graph, self.op_nodes)
         self.graph.ops = list(map(self._priced, self.graph.ops, self.op_nodes, fusions))
-        self._drop_gradients(joint.hand_over.places)
         # Totals for one forward and one backward, with no recomputation.
         self.time = sum(op.cost for op in self.graph.ops)
         self.flops = sum(op.flops for op in self.graph.ops)
-
-    def _drop_gradients(self, places: frozenset[int]) -> None:
-        """Model the gradients at ``places`` as handed over, and so freed at once.
-
-        The largest counts as each backward op's workspace, since one may linger a
-        little.
-        """
-        graph, gradients = self.graph, list(enumerate(self.joint.gradients()))
-        own = set(graph.ops_in(Phase.BACKWARD))
-        returned = self.buffers(
-            node for place, node in gradients if place not in places
-        )
-        dropped = {b for b in graph.gradients - returned if graph.makers[b] in own}
-        if largest := max((graph.sizes[buffer] for buffer in dropped), default=0):
-            graph.gradients -= dropped
-            for index in own:
-                op = graph.ops[index]
-                graph.ops[index] = dataclasses.replace(
-                    op, workspace=op.workspace + largest
-                )
 
     def parameter_gradient_bytes(self) -> int:
         info = self.joint.node_info

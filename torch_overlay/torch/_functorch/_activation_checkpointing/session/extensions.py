@@ -7,6 +7,7 @@ those addresses from Python. That pins the pages, and counts as a write to them.
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 import types
@@ -15,6 +16,7 @@ from importlib.machinery import ExtensionFileLoader
 from typing import Any
 
 from ..memory.ledger import storage_of
+from ..memory.mode import hidden_from_dynamo
 from ..memory.ops import tensors_in
 from .wrapping import calling, wrapped
 
@@ -44,23 +46,41 @@ def _takes_tensors(module: types.ModuleType) -> bool:
     return os.name != "posix" or hasattr(library, "THPVariableClass")
 
 
-def _wrap_members(owner: Any, module: str) -> None:
+class _Builtin:
+    """Wraps a builtin. Like one, it does not become a method when put on a class."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+
+    @hidden_from_dynamo
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return with_pins(self._function, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._function.__name__
+
+
+def _wrap_members(owner: Any, module: str, seen: set[int]) -> None:
     """The wrappers are never removed, since the script may keep references to them."""
+    seen.add(id(owner))
     for name, value in list(vars(owner).items()):
         own = getattr(value, "__module__", None) or getattr(value, "__name__", None)
         if isinstance(value, (type, types.ModuleType)):
-            if value is not owner and str(own).startswith(module):
-                _wrap_members(value, module)
-        elif type(value).__name__ == "instancemethod" or (
-            isinstance(value, types.BuiltinFunctionType) and not isinstance(owner, type)
-        ):
+            if id(value) not in seen and str(own).startswith(module):
+                _wrap_members(value, module, seen)
+        elif type(value).__name__ == "instancemethod":  # a method of pybind11's
             with contextlib.suppress(TypeError):  # its class cannot be changed
                 setattr(owner, name, calling(with_pins, getattr(owner, name)))
+        elif isinstance(value, types.BuiltinFunctionType) and not isinstance(
+            owner, type
+        ):
+            setattr(owner, name, _Builtin(value))
 
 
 def _meet(module: types.ModuleType) -> None:
     if _takes_tensors(module):
-        _wrap_members(module, module.__name__)
+        _wrap_members(module, module.__name__, set())
 
 
 def _load(load: Callable[..., None], loader: Any, module: types.ModuleType) -> None:

@@ -31,7 +31,7 @@ from ..units.tape.saved import register_hooks
 from ..units.tape.taping import Taping
 from ..units.updates import coming_update, run_update, Update
 from .extensions import watch_extensions
-from .inductor import InductorWatch
+from .inductor import watch_inductor
 from .pace import Pace
 from .settings import read_settings, StepSettings
 from .unseen import Unseen
@@ -106,7 +106,7 @@ class Session:
         # Whoever adds a hook for the step limit also adds here what removes it.
         self.undo = undo = contextlib.ExitStack()
         Unseen(self.pagers, self.mode).install(undo)
-        InductorWatch(self.pagers, undo)
+        watch_inductor(self.pagers, undo)
         watch_extensions(undo)
         undo.enter_context(listed(nn.modules.module._call_wrappers, self._call_module))
         taping, guides = Taping(self.pagers), Guides()

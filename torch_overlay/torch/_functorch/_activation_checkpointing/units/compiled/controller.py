@@ -2,19 +2,13 @@
 
 import contextlib
 import gc
-import itertools
 import math
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
-
-from ...graphs.autograd_nodes import in_backward
 from ...memory.pager import Pager
 from ...memory.pages import Kind
-from ..optimizers import local
 from ..updates import Update
 from . import messages
 from .graphs import Call, Compile, Job, StepGraph
@@ -22,14 +16,8 @@ from .plans import Plans
 from .recorder import Event, Mark, Recorder
 
 
-# Gradients and Adam's two moments, which the first step has yet to allocate.
-COPIES_TO_COME = 3
-# A graph hands its gradients over only if that frees this share of the limit.
-_WORTH_HANDING_OVER = 0.05
-# After this many backwards, a step is taken for one that never ends.
-_MOST_BACKWARDS = 2**12
-# This many of a graph's parameters are watched, to see how the script accumulates.
-_WATCHED_PARAMETERS = 4
+# After this many calls, a step is taken for one that never ends, and is not recorded.
+_MOST_CALLS = 2**13
 
 
 class Controller:
@@ -48,14 +36,10 @@ class Controller:
         self.graphs, self.has_limit = self.plans.graphs, pager.policy.limit is not None
         # None once a step has gone on for too long.
         self.recorder: Recorder | None = Recorder()
-        # Compiled autograd traces the backward, which then cannot hand gradients over.
-        self.uses_compiled_autograd = False
-        # Whether a graph has had to start handing its gradients over.
-        self.accumulates = False
         # False while the script has told Dynamo not to recompile.
         self._may_compile = True
         self._is_closed = False
-        # The calls that await their backward, and by graph, those that hold tensors.
+        # The calls that await their backward, and how many of them each graph has.
         self._waiting: dict[Call, None] = {}
         self._holding: Counter[str] = Counter()
         # Autograd may free a call's node at any time, in any thread.
@@ -73,6 +57,9 @@ class Controller:
         for graph in self.graphs.values():
             for compile in graph.compiles:
                 compile.is_stale = True
+        self._warn_if_no_step_ends()
+
+    def _warn_if_no_step_ends(self) -> None:
         if self.has_limit and self._events["backward"] and not self.plans.history.steps:
             messages.warn_of_no_step()
 
@@ -104,64 +91,18 @@ class Controller:
 
     def _choose_compile(self, graph: StepGraph) -> None:
         """Set ``graph.runs_share``, by which the guards pick one of its compiles."""
-        if graph.checkpointed:
-            return
         most = graph.shared_calls
         if not self.pager.policy.may_move and graph.can_mix:
             most = min(most, self.plans.live_calls.get(graph.name, math.inf))
-        graph.runs_share = (
-            graph.shared_sizes is not None
-            and (self._may_compile or bool(graph.live_compiles(True)))
-            and self._holding[graph.name] < most
-        )
-        # A graph that has resumed an earlier run's share may have no first compile.
-        if not (self._may_compile or graph.live_compiles(False)):
-            graph.runs_share = bool(graph.live_compiles(True))
-
-    def gains_by_handing_over(self, graph: StepGraph) -> bool:
-        """Whether the memory is worth a compile, and some time in each backward."""
-        needs = self.pager.demand + COPIES_TO_COME * graph.gradient_bytes
-        needs += max((plan.peak for plan in graph.plans), default=0)
-        room = needs if self.pager.policy.limit == "lowest" else self.pager.target
-        is_large = graph.early_gradient_bytes > _WORTH_HANDING_OVER * room
-        return is_large and needs >= room and not self.uses_compiled_autograd
-
-    def _holds_gradients_twice(self, graph: StepGraph) -> bool:
-        """Whether the coming backward would add to gradients that exist already.
-
-        Before a step's first backward, ``zero_grad`` may yet drop the old gradients.
-        So they count only if they are zeros, which shows that it has kept them.
-        """
-        parameters = [p for ref in graph.parameters if (p := ref()) is not None]
-        runs_hooks = all(compile.plan.is_exact for compile in graph.compiles)
-        if runs_hooks and any(p._post_accumulate_grad_hooks for p in parameters):
-            return True
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        if self._events["done"] or not gradients:
-            return bool(gradients)
-        # To look at a gradient's values waits for the device.
-        may_look = self.plans.confirmed_by is None and not gradients[0].is_sparse
-        return may_look and not local(gradients[0]).any()
+        has_share = graph.shared_sizes is not None
+        graph.runs_share = has_share and self._holding[graph.name] < most
 
     def before_guards(self, may_compile: bool) -> None:
         """Call this when a compiled function is entered, before Dynamo's guards."""
         self._may_compile = may_compile
         self._end_step_if_due()
         self._note_dropped()
-        is_idle = not (self._waiting or in_backward())
-        may_change = (
-            is_idle and may_compile and torch.is_grad_enabled() and self.has_limit
-        )
-        for graph in self.graphs.values():
-            could_gain = (
-                may_change
-                and not graph.hands_over
-                and self.gains_by_handing_over(graph)
-            )
-            if could_gain and self._holds_gradients_twice(graph):
-                self.accumulates = True
-                graph.start_handing_over()
-                self.plans.forget()
+        for graph in list(self.graphs.values()):
             self._choose_compile(graph)
 
     # Calls
@@ -171,33 +112,22 @@ class Controller:
             self.recorder.add(mark, self.pager.demand, self.pager.take_demand())
 
     def _note_dropped(self) -> None:
-        while self._dropped:
-            call = self._dropped.popleft()
-            call.compile.graph.checkpointed.discard(call)
-            if self._stop_waiting_for(call):
-                self._record(Mark("dropped", call))
+        with self.pager.lock:
+            while self._dropped:
+                if self._stop_waiting_for(call := self._dropped.popleft()):
+                    self._record(Mark("dropped", call))
 
     def _stop_waiting_for(self, call: Call) -> bool:
         if was_waiting := call in self._waiting:
             del self._waiting[call]
-            self._holding[call.compile.graph.name] -= not call.is_checkpointed
+            self._holding[call.compile.graph.name] -= 1
         return was_waiting
 
     def before_forward(self, call: Call, args: list[Any]) -> None:
         graph, pager = call.compile.graph, self.pager
-        graph.can_mix &= not call.is_checkpointed
-        graph.holds_twice |= call.is_hooked
-        if not graph.parameters:
-            trained = (
-                a for a in args if isinstance(a, torch.nn.Parameter) and a.requires_grad
-            )
-            graph.parameters += map(
-                weakref.ref, itertools.islice(trained, _WATCHED_PARAMETERS)
-            )
-        if not call.is_recompute:
-            self._end_step_if_due()
-            if not self._events["forward"]:
-                self._resident = pager.demand
+        self._end_step_if_due()
+        if not self._events["forward"]:
+            self._resident = pager.demand
         graph.note_call(call.sizes)
         if graph.outgrows_share(call.sizes) and self.recorder is not None:
             self.recorder.step.has_outgrown = True
@@ -209,7 +139,6 @@ class Controller:
     def mark(self, event: Event, call: Call, tensors: Iterable[object] = ()) -> None:
         """``tensors`` are a forward's results, or the tangents of a backward."""
         if self._is_closed:
-            call.compile.graph.checkpointed.discard(call)
             return
         if event == "dropped":
             self._dropped.append(call)
@@ -220,27 +149,23 @@ class Controller:
             self._collect_garbage()
         graph, size = call.compile.graph, 0
         self._events[event] += 1
-        if event == "returned" and call.node is not None and not call.is_recompute:
+        if event == "returned" and call.has_backward:
             self._waiting[call] = None
-            self._holding[graph.name] += not call.is_checkpointed
-            graph.checkpointed.update([call] * call.is_checkpointed)
+            self._holding[graph.name] += 1
         elif event == "done":
-            graph.checkpointed.discard(call)
             self._stop_waiting_for(call)
         elif event == "retained":
-            graph.holds_twice = True
             # Later calls still wait while an earlier one's backward runs, so the number
             # that wait no longer says which of a mix's two plans is running.
-            graph.can_mix = False
+            graph.is_retained, graph.can_mix = True, False
         if event in ("returned", "backward"):
             size = sum(page.size for page in self.pager.pages_of(tensors))
         self._record(Mark(event, call, size))
         if event in ("returned", "done"):
             # After a graph break, guards run with no call of ``before_guards``.
             self._choose_compile(graph)
-        if self._events["backward"] > _MOST_BACKWARDS and not self._waiting:
-            if self.has_limit and not self.plans.history.steps:
-                messages.warn_of_no_step()
+        if self._events["forward"] > _MOST_CALLS:
+            self._warn_if_no_step_ends()
             self.recorder = None
 
     # What the session asks
@@ -272,7 +197,7 @@ class Controller:
             return self.pager.take_demand(), 1.0, 0
         if has_calls:
             step.resident = self._resident
-            if not self._may_compile and self.plans.awaits_compiles():
+            if not self._may_compile and self.plans.awaits_compiles(step):
                 messages.warn_of_stance()
             self.plans.add_step(step)
         is_coming = has_calls and self._may_compile and self.plans.is_changing()

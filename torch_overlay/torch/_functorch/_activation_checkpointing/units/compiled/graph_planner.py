@@ -21,12 +21,13 @@ from ...peak.space import MANY_CALLS, PlanSpace
 from ...plan.planning import StepPlan
 from ...plan.sharing import Share
 from ...warn import logging_failure, warn_once, warnings_so_far
-from .controller import Controller, COPIES_TO_COME
+from .controller import Controller
 from .graphs import Compile, StepGraph
-from .hand_over import handing_over, parameter_gradients
 from .request import current_request, GraphFacts, StepRequest
 
 
+# Gradients and Adam's two moments, which the first step has yet to allocate.
+_COPIES_TO_COME = 3
 # A first compile, or a probe, takes at most this share of the room that seems free.
 _CAUTION = 0.4
 # A graph that returns no loss may be a block, with this many calls waiting at once.
@@ -57,21 +58,8 @@ class StepPlanner(PeakPlanner):
 
     @functools.cached_property
     def _facts(self) -> GraphFacts:
-        joint = self.joint
-        gradients = parameter_gradients(joint).values()
-        sizes = list(map(self.range.current.bytes_of, gradients))
-        return GraphFacts(
-            _identity(joint.graph),
-            limited_device(joint.graph),
-            self._has_checkpoint,
-            early_gradient_bytes=sum(sizes) - 2 * max(sizes, default=0),
-        )
-
-    def _join(self, controller: Controller) -> StepGraph:
-        graph = self._request.join(controller, self._facts)
-        if graph.hands_over:
-            self.joint.hand_over = handing_over(self.joint)
-        return graph
+        graph = self.joint.graph
+        return GraphFacts(_identity(graph), limited_device(graph), self._has_checkpoint)
 
     def _without_results(self, plan: Plan) -> Plan:
         """``plan`` less the results that the caller keeps: the step counts those."""
@@ -107,10 +95,7 @@ class StepPlanner(PeakPlanner):
 
     def _compile(self, graph: StepGraph, plan: Plan) -> Compile:
         self._describe(graph, plan)
-        plan, hands_over = self._without_results(plan), self.joint.hand_over.places
-        return Compile(
-            graph, plan, self.space.sizes.values, hands_over=bool(hands_over)
-        )
+        return Compile(graph, self._without_results(plan), self.space.sizes.values)
 
     def _plan_at(self, controller: Controller, sizes: Sizes) -> PlanSpace:
         pager, known = controller.pager, controller.plans.known
@@ -155,7 +140,7 @@ class StepPlanner(PeakPlanner):
         room = controller.first_room()
         space = self._plan_at(controller, self.range.current)
         is_followed, plan = not space.returns_a_loss(), space.default
-        to_come = COPIES_TO_COME * space.model.parameter_gradient_bytes()
+        to_come = _COPIES_TO_COME * space.model.parameter_gradient_bytes()
         calls = _MOST_BLOCKS if is_followed else 1
         ample = (
             plan.peak + (calls - 1) * plan.footprint.held + calls * to_come
@@ -171,7 +156,7 @@ class StepPlanner(PeakPlanner):
     def _shared(self, controller: Controller, graph: StepGraph) -> Compile:
         step_plan, wanted = controller.plans.current, graph.shared_sizes
         if step_plan is None or wanted is None or graph.name not in step_plan.shares:
-            # A checkpointed call has outlived its plan, or the share was resumed.
+            # The graph has resumed a share that does not serve this call.
             compile = self._first(controller, graph)
             compile.has_share = True
             return compile
@@ -180,8 +165,8 @@ class StepPlanner(PeakPlanner):
             controller, step_plan, graph, sizes or self.range.current
         )
 
-    def _within_the_limit(self, controller: Controller, graph: StepGraph) -> Decision:
-        warnings = warnings_so_far()
+    def _within_the_limit(self, controller: Controller) -> Decision:
+        graph, warnings = self._request.join(controller, self._facts), warnings_so_far()
         if self.joint.settings.peak_limit is not None:
             warn_once(
                 "step_memory_limit is set, so activation_memory_peak_limit is ignored."
@@ -193,7 +178,9 @@ class StepPlanner(PeakPlanner):
         compile = (self._shared if graph.runs_share else self._first)(controller, graph)
         self._request.answer = controller, compile
         # A compile from the cache would not repeat a warning.
-        if (record := self._request.record) and warnings_so_far() == warnings:
+        is_planned = controller.plans.current is not None or not compile.has_share
+        record = self._request.record
+        if record and is_planned and warnings_so_far() == warnings:
             record.facts = self._facts
             record.compile = dataclasses.replace(compile, graph=graph.detached())
         decision = self.space.decide(compile.plan)
@@ -204,16 +191,19 @@ class StepPlanner(PeakPlanner):
     def choose(self) -> Decision:
         request, controller = self._request, None
         # A nested region keeps its default plan: the graph around it redoes it or not.
-        if "desc" in self.joint.graph.output_node().meta:
+        is_nested = "desc" not in self.joint.graph.output_node().meta
+        request.is_set_aside = request.is_hooked
+        if not (is_nested or request.is_hooked):
             controller = request.controller_for(limited_device(self.joint.graph))
         if request.has_limit:
             if controller is None:
                 return decide_by_budget(self.joint, 1.0)
-            return self._within_the_limit(controller, self._join(controller))
+            return self._within_the_limit(controller)
         decision = super().choose()
         if controller is not None:  # the step is only measured, for its report
             with logging_failure():
-                plan, graph = self.space.plan_of(decision), self._join(controller)
+                graph = request.join(controller, self._facts)
+                plan = self.space.plan_of(decision)
                 request.answer = controller, self._compile(graph, plan)
         return decision
 

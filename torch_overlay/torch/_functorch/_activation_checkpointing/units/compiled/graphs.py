@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 
@@ -49,45 +47,25 @@ class StepGraph:
     forward_flops: int = 0
     # The parameters' gradients, which no plan and no batch size changes.
     gradient_bytes: int = 0
-    # The bytes that handing its gradients over would free, and whether it does so.
-    early_gradient_bytes: int = 0
-    hands_over: bool = False
     # The sizes that its share is planned for. None while it runs its first compile.
     shared_sizes: SizeValues | None = None
     # How many of the calls that wait at once may run its share.
     shared_calls: float = math.inf
-    # False if a guard could not tell its calls apart: under a checkpoint, or under DDP.
+    # False if a guard could not tell its calls apart, as under DDP.
     can_mix: bool = True
-    # Whether the user has a checkpoint around it, or inside it.
+    # Whether the user has a checkpoint inside it, or a reentrant one around it.
     has_checkpoint: bool = False
-    # Whether its saved tensors exist twice, or outlive their use: under saved-tensor
-    # hooks, or retain_graph=True.
-    holds_twice: bool = False
-
+    # Whether a backward has had retain_graph=True, and so has freed no saved tensor.
+    is_retained: bool = False
     # The fields from here on belong to this process, and ``detached`` leaves them out.
     compiles: list[Compile] = field(default_factory=list)
-    # Dynamo's ids of the frames that it is part of.
-    frames: set[int | None] = field(default_factory=set)
     # Whether its next call runs its share. The controller sets this; guards read it.
     runs_share: bool = False
-    # Its calls under a checkpoint that await their backward. The checkpoint will run
-    # them again, and must then get the same compile, so ``runs_share`` may not change.
-    checkpointed: set[Call] = field(default_factory=set)
-    # A few of the parameters that it trains, to see how the script accumulates.
-    parameters: list[weakref.ref[Any]] = field(default_factory=list)
     _loads: dict[tuple[int, ...], float] = field(default_factory=dict)
 
     def detached(self) -> StepGraph:
-        """A copy that can be pickled."""
-        return dataclasses.replace(
-            self,
-            compiles=[],
-            frames=set(),
-            runs_share=False,
-            checkpointed=set(),
-            parameters=[],
-            _loads={},
-        )
+        """A copy for the compile cache."""
+        return dataclasses.replace(self, compiles=[], runs_share=False, _loads={})
 
     def reaches(self, variant: int) -> bool:
         """Whether its frontier has plans of that variant, or of a more sliced one."""
@@ -130,7 +108,7 @@ class StepGraph:
     def charged(self, footprint: Footprint) -> Footprint:
         """What a call takes from the step, given its plan's footprint."""
         forward, held, backward = footprint
-        extra = held * self.holds_twice
+        extra = held * self.is_retained
         return Footprint(forward + extra, held, backward + extra)
 
     def live_compiles(self, has_share: bool) -> list[Compile]:
@@ -182,17 +160,6 @@ class StepGraph:
         for compile in self.compiles:
             compile.is_stale |= compile.has_share
 
-    def start_handing_over(self) -> None:
-        """Handing over changes the memory of every plan, so all are made again."""
-        self.shared_sizes, self.hands_over, self.plans = None, True, []
-        for compile in self.compiles:
-            compile.is_stale = True
-
-    def keep_first_compile(self) -> None:
-        self.give_up_share()
-        self.plans = []
-        self.runs_share &= bool(self.checkpointed)
-
     def awaits_compile(self) -> bool:
         return self.shared_sizes is not None and not self.live_compiles(True)
 
@@ -211,7 +178,6 @@ class Compile:
     # default plan would have been taken.
     room: float = 0
     ample_room: float = math.inf
-    hands_over: bool = False
     is_stale: bool = False
     # The most that its calls were measured to take and to hold; 0 until then.
     measured: Footprint = Footprint(0, 0, 0)
@@ -226,8 +192,6 @@ class Compile:
 
     @property
     def is_current(self) -> bool:
-        if any(call.compile is self for call in list(self.graph.checkpointed)):
-            return True
         return not self.is_stale and self.has_share == self.graph.runs_share
 
 
@@ -235,16 +199,8 @@ class Compile:
 class Call:
     compile: Compile
     sizes: SizeValues
-    # Whether a checkpoint of the user's drops its saved tensors.
-    is_checkpointed: bool = False
-    # Whether it is that checkpoint's second run of a call, during the backward.
-    is_recompute: bool = False
-    # Whether saved-tensor hooks of the user's pack its saved tensors.
-    is_hooked: bool = False
-    # The bytes of the new ``.grad`` tensors that its backward has handed over.
-    kept_gradients: int = 0
-    # A weak reference to its autograd node, once it has returned with one.
-    node: Callable[[], Any] | None = None
+    # Whether it has returned with an autograd node.
+    has_backward: bool = False
 
     @property
     def footprint(self) -> Footprint:

@@ -50,5 +50,5 @@ def warn_of_no_step() -> None:
 def warn_of_stance() -> None:
     warn_once(
         "step_memory_limit has a faster plan, but Dynamo is set not to recompile. The "
-        "graphs keep their first plans. Set its stance after the third step instead."
+        "graphs keep their present plans. Set its stance after the third step instead."
     )

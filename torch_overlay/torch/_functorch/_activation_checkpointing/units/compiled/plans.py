@@ -60,12 +60,10 @@ class Plans:
         price = math.inf if must_fit else out_and_back
         return Evidence(self.history.measured, frontiers, self.history.resident, price)
 
-    def awaits_compiles(self) -> bool:
-        return any(graph.awaits_compile() for graph in self.graphs.values())
-
-    def forget(self) -> None:
-        """Start measuring afresh. What is compiled runs until there is a new plan."""
-        self.history, self.current, self.confirmed_by = History(), None, None
+    def awaits_compiles(self, step: MeasuredStep) -> bool:
+        """Whether a graph that ``step`` has called is yet to compile its share."""
+        graphs = list(self.graphs.values())
+        return any(g.awaits_compile() for g in graphs if g.name in step.calls)
 
     def is_changing(self) -> bool:
         """Whether later steps are likely to be faster than those so far."""
@@ -82,13 +80,12 @@ class Plans:
     def add_step(self, step: MeasuredStep) -> None:
         history, is_planned = self.history, self._is_as_planned(step)
         history.add(step, is_planned)
-        if is_planned:
-            self._confirm(step)
         is_due = not is_planned and history.needs_a_plan(step, self.current is None)
-        if is_due or history.has_freed(_WORTH_A_PLAN * self.pager.limit.size):
+        is_due |= history.has_freed(_WORTH_A_PLAN * self.pager.limit.size)
+        if is_due:
             self._make()
-            if not self.awaits_compiles():
-                self._confirm(step)
+        if (is_due or is_planned) and not self.awaits_compiles(step):
+            self._confirm(step)
 
     def _make(self) -> None:
         evidence, limit = self.evidence(), self.pager.policy.limit

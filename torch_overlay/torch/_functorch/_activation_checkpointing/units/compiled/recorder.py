@@ -1,6 +1,7 @@
 """Turn the demands at both ends of every compiled pass into a ``MeasuredStep``.
 
-What the calls themselves hold is taken out. The rest does not depend on the plans.
+The bytes that the calls themselves hold are subtracted, so what is left is the same
+under any plan.
 """
 
 from collections import Counter
@@ -36,23 +37,14 @@ class Mark(NamedTuple):
     update: Update | None = None
 
 
-class _Pass(NamedTuple):
-    call: Call
-    mark: Mark
-    level: int
-
-
 class Recorder:
     def __init__(self) -> None:
         self.step = MeasuredStep()
         # The waiting calls, with the bytes that each holds.
         self._waiting: dict[Call, int] = {}
-        # Calls under a checkpoint. They hold nothing until it has run them again.
-        self._checkpointed: list[Call] = []
-        # The pass that is running, and the backward whose checkpoint has started it.
-        self._running: _Pass | None = None
-        self._outer: _Pass | None = None
-        # The start of the current stretch, and its peak so far.
+        # The call whose forward or backward is running.
+        self._running: Call | None = None
+        # The current stretch: the mark and the demand at its start, and its peak.
         self._start, self._start_level, self._peak = Mark("other"), 0, 0
 
     def _add_moment(self, running: Moment, level: int) -> None:
@@ -66,59 +58,39 @@ class Recorder:
         outside = Outside(level - sum(self._waiting.values()), optional)
         keep_fullest(self.step.moments, moment, outside)
 
-    def _end_pass(self, running: _Pass, last: Mark, level: int) -> None:
-        (call, first, start), step = running, self.step
-        compile, graph = call.compile, call.compile.graph
-        if in_backward := first.event == "backward":
+    def _end_pass(self, call: Call, last: Mark, level: int) -> None:
+        compile, name, start = call.compile, call.compile.graph.name, self._start_level
+        if in_backward := self._start.event == "backward":
             held = self._waiting.pop(call, 0)
-            # No plan counts gradients that are handed over. They come on top of it.
-            start += call.kept_gradients - held - first.size
+            start -= held + self._start.size
         else:
             held = max(level - start - last.size, 0)
-            if call.is_hooked:  # hooks may copy the inputs too, which no plan changes
-                held = min(held, call.footprint.held)
-            step.calls[graph.name] += 1
+            self.step.calls[name] += 1
         overrun, kind = 0, "backward" if in_backward else "forward"
-        if not step.has_compile and call.sizes == compile.sizes:
+        if not self.step.has_compile and call.sizes == compile.sizes:
             taken, seen = self._peak - start, compile.measured
             if compile.plan.is_exact:  # so the excess is not the plan's doing
                 overrun = max(taken - getattr(call.footprint, kind), 0)
-            seen = seen._replace(**{kind: max(getattr(seen, kind), taken)})
-            if not (in_backward or call.is_checkpointed):
-                seen = seen._replace(held=max(seen.held, held))
-            compile.measured = seen
-        self._add_moment(Moment((), graph.name, in_backward), start + overrun)
-        if call.is_recompute:
-            # The original call's backward reads what this second run has saved.
-            earlier = [c for c in self._checkpointed if c.compile.graph is graph]
-            for original in earlier[-1:]:
-                self._checkpointed.remove(original)
-                self._waiting[original] = min(held, call.footprint.held)
-        elif call.node is not None and last.event != "done":
-            if not call.is_checkpointed:
-                self._waiting[call] = held
-            elif not in_backward:
-                self._checkpointed.append(call)
+            most = {kind: max(getattr(seen, kind), taken), "held": max(seen.held, held)}
+            compile.measured = seen._replace(**most)
+        self._add_moment(Moment((), name, in_backward), start + overrun)
+        if call.has_backward and last.event != "done":
+            self._waiting[call] = held
 
     def add(self, mark: Mark, level: int, peak: int) -> None:
         """``level`` is the demand now, and ``peak`` the highest since the last mark."""
         (event, call, *_), step, running = mark, self.step, self._running
         self._peak, step.peak = max(self._peak, peak), max(step.peak, peak)
         step.has_compile |= event == "compiled"
-        if running is not None and event == "forward" and call and call.is_recompute:
-            self._outer, running = self._outer or running, None
         if running is None:
             self._add_moment(Moment(), self._peak)
-        if call and event == "dropped" and not (running and call is running.call):
+        if call and event == "dropped" and call is not running:
             self._waiting.pop(call, None)
-            self._checkpointed = [c for c in self._checkpointed if c is not call]
         if running is None:
-            if call and event in ("forward", "backward"):
-                self._running = _Pass(call, mark, level)
-        elif call is running.call and event in ("returned", "done", "retained"):
+            self._running = call if event in ("forward", "backward") else None
+        elif call is running and event in ("returned", "done", "retained"):
             self._end_pass(running, mark, level)
-            self._running = self._outer and self._outer._replace(level=level)
-            self._outer = None
+            self._running = None
         else:  # still inside the pass
             return
         if step.curve and step.curve[-1][1] == "other":  # one stretch, read twice

@@ -20,8 +20,6 @@ class GraphFacts(NamedTuple):
     identity: str
     device: torch.device
     has_checkpoint: bool
-    # The bytes that handing its gradients over would free.
-    early_gradient_bytes: int
 
 
 @dataclass
@@ -41,12 +39,14 @@ class StepRequest:
     """The state of one compile that runs under a step limit, or for a step's report."""
 
     has_limit: bool
-    # Whether a checkpoint of the user's is around the call that is being compiled.
-    is_checkpointed: bool
+    # See NOTE [Calls under saved-tensor hooks]. ``is_set_aside`` is set once the graph
+    # has been found to have a backward, and has been given the default plan.
+    is_hooked: bool
     controller_for: Callable[[torch.device], Controller | None]
     # The process's settings that decide which kernels run.
     environment: object
     may_use_the_cache: bool
+    is_set_aside: bool = False
     # The planner's answer, if the graph is part of the step.
     answer: tuple[Controller, Compile] | None = None
     # For the planner to fill in. It is set once the graph has been traced.
@@ -62,15 +62,7 @@ class StepRequest:
         is_ddp = getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None)
         graph.can_mix &= is_ddp is None and self.has_limit
         # A reentrant checkpoint's first run has no gradients, so it compiles later.
-        graph.has_checkpoint |= (
-            facts.has_checkpoint or self.is_checkpointed or in_backward()
-        )
-        if self.has_limit:
-            graph.early_gradient_bytes = facts.early_gradient_bytes
-            if not graph.plans and not graph.compiles:
-                graph.gradient_bytes = facts.early_gradient_bytes
-                is_wanted = controller.accumulates
-                graph.hands_over = is_wanted and controller.gains_by_handing_over(graph)
+        graph.has_checkpoint |= facts.has_checkpoint or in_backward()
         return graph
 
 

@@ -51,15 +51,13 @@ def _resumes(controller: Controller, graph: StepGraph, old: Compile) -> bool:
     (target, parameters), before = controller.job, old.graph.job
     return (
         old.has_share
-        and all(compile.is_stale for compile in graph.compiles)
+        and not graph.compiles
         and _LESS_ROOM * before.target <= target <= _MORE_ROOM * before.target
         and parameters == before.parameter_bytes
     )
 
 
 def suits(controller: Controller, graph: StepGraph, old: Compile) -> bool:
-    if old.graph.hands_over != graph.hands_over:
-        return False
     if _resumes(controller, graph, old):
         return True
     if old.has_share != graph.runs_share:

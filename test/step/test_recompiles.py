@@ -1,0 +1,117 @@
+"""Dynamo has to find the right one of a graph's compiles, whatever the script does."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from loops import compiles, complaints, KIB, set_limit, Training, whole
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.hooks import step as hooks
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+
+pytestmark = pytest.mark.only_on("cpu")
+
+
+def assert_trains_as_in_eager_mode(device, script, limit, **options):
+    want = script(Training(device, backend=None, **options))
+    messages = set_limit(limit)
+    got = script(Training(device, **options))
+    weights = (list(training.blocks.parameters()) for training in (got, want))
+    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-5)
+    return messages
+
+
+def test_a_checkpoint_around_a_static_and_a_dynamic_graph(device):
+    def script(training):
+        for sizes in [(1024, 1024), (900, 950), *[(1024, 900)] * 4]:
+            batches = map(training.batch, sizes)
+            losses = [
+                checkpoint(training.loss, x, use_reentrant=False) for x in batches
+            ]
+            sum(losses).backward()
+            training.update()
+        return training
+
+    assert_trains_as_in_eager_mode(device, script, 12000 * KIB, layout=whole)
+
+
+def own_checkpoint(function, *args):
+    """As some libraries build one. It does not check that both runs save the same."""
+    numbers, saved = itertools.count(), {}
+
+    def unpack(number):
+        if not saved:
+            again = itertools.count()
+            keep = lambda t: saved.update({next(again): t.detach()})  # noqa: E731
+            with torch.enable_grad(), saved_tensors_hooks(keep, lambda _: None):
+                function(*args)
+        return saved.pop(number)
+
+    with saved_tensors_hooks(lambda _: next(numbers), unpack):
+        return function(*args)
+
+
+def with_own_checkpoints(compile, blocks):
+    run = compile(lambda block, x: block(x))
+
+    def loss(x):
+        for number, block in enumerate(blocks):
+            x = own_checkpoint(run, block, x) if number % 2 else run(block, x)
+        return x.square().mean()
+
+    return loss
+
+
+@pytest.mark.parametrize("limit", [3000, 4000])
+def test_a_checkpoint_that_is_made_of_hooks(device, limit):
+    messages = assert_trains_as_in_eager_mode(
+        device, lambda t: t.steps(5), limit * KIB, layout=with_own_checkpoints
+    )
+    assert "planned a peak" in str(messages) and complaints(messages) == []
+
+
+def test_a_rare_variant_after_recompiles_are_forbidden(device):
+    def scaled(compile, blocks):
+        blocks.scale = "large"
+        return compile(
+            lambda x: blocks(x).mean() * (2 if blocks.scale == "large" else 3)
+        )
+
+    set_limit(3400 * KIB)
+    training = Training(device, scaled).steps(1)
+    training.blocks.scale = "small"
+    training.steps(4)
+    torch.compiler.set_stance("fail_on_recompile")
+    training.blocks.scale, before = "large", compiles()
+    training.step()
+    assert compiles() == before == 3
+
+
+def test_many_changes_of_the_limit(device):
+    training = Training(device, lambda _, blocks: None)
+    training.loss = torch.compile(
+        lambda x: training.blocks[0](x).mean(), backend="aot_eager", fullgraph=True
+    )
+    for change in range(10):
+        set_limit((4000 - change) * KIB)
+        training.step()
+    config.step_memory_limit = None
+    training.step()
+    assert compiles() == 11
+
+
+def test_training_in_another_thread_is_planned(device):
+    messages = set_limit(3400 * KIB)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(Training(device, whole).steps, 4).result()
+    assert "planned a peak" in messages[-1] and complaints(messages) == []
+
+
+def test_no_plan_is_announced_that_cannot_be_compiled(device):
+    messages, training = set_limit(3400 * KIB), Training(device, whole).steps(1)
+    torch.compiler.set_stance("default", skip_guard_eval_unsafe=True)
+    training.steps(4)
+    assert hooks.current().plans.current and "planned a peak" not in str(messages)
