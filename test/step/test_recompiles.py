@@ -115,3 +115,52 @@ def test_no_plan_is_announced_that_cannot_be_compiled(device):
     torch.compiler.set_stance("default", skip_guard_eval_unsafe=True)
     training.steps(4)
     assert hooks.current().plans.current and "planned a peak" not in str(messages)
+
+
+@pytest.mark.parametrize("is_forbidden_at_once", [True, False])
+def test_a_checkpoint_while_recompiles_are_forbidden(device, is_forbidden_at_once):
+    def script(training):
+        training.steps(0 if is_forbidden_at_once else 4)
+        for _ in range(2):
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                x = training.batch()
+                loss = checkpoint(training.loss, x, use_reentrant=False)
+                loss = loss + training.loss(x)
+            loss.backward()
+            training.update()
+        return training
+
+    assert_trains_as_in_eager_mode(device, script, 3400 * KIB, layout=whole)
+
+
+def test_each_of_the_scripts_variants_may_have_all_of_our_compiles(device):
+    def by_layer(_, blocks):
+        def run(number, x):
+            return blocks[0](x) if number else x
+
+        run = torch.compile(run, backend="aot_eager", fullgraph=True)
+        return lambda x: checkpoint(
+            run, "c", run("b", run("a", x)), use_reentrant=False
+        ).mean()
+
+    torch._dynamo.config.recompile_limit = 3
+    messages = set_limit(8000 * KIB)
+    Training(device, by_layer).steps(4)
+    assert compiles() > 3 and "planned a peak" in messages[-1]
+
+
+def test_a_function_that_recompiles_for_ever_stops_at_dynamos_limit(device):
+    set_limit(8000 * KIB)
+    torch._dynamo.config.recompile_limit = 2
+    weight = torch.ones(4, requires_grad=True)
+    run = torch.compile(lambda name: weight.sum() * len(name), backend="aot_eager")
+    for length in range(5):
+        run("x" * length).backward()
+    assert compiles() == 2
+
+
+def test_a_stance_that_only_delays_compiling_gets_its_plan(device):
+    messages = set_limit(3400 * KIB)
+    torch.compiler.set_stance("eager_then_compile")
+    Training(device, whole).steps(5)
+    assert "planned a peak" in messages[-1]

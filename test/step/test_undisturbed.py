@@ -1,6 +1,5 @@
 """The step limit leaves the script's own tools and settings as they are."""
 
-import gc
 import os
 import sys
 import tempfile
@@ -154,10 +153,11 @@ def test_counting_what_exists_disturbs_no_other_thread(device):
     done, tensor = threading.Event(), torch.ones(256)
     with ThreadPoolExecutor(1) as thread:
         loader = thread.submit(load)
-        counts = {
-            sum(t is tensor for t in ledger._existing_tensors()) for _ in range(3)
-        }
-        done.set()
+        try:
+            found = (ledger.existing(torch.Tensor) for _ in range(3))
+            counts = {sum(t is tensor for t in tensors) for tensors in found}
+        finally:
+            done.set()
         loader.result()
     assert counts == {1}
 
@@ -173,10 +173,10 @@ def test_a_session_removes_all_that_it_has_added(device):
             list(nn.modules.module._call_wrappers),
             list(optimizers._step_wrappers),
             list(torch._dynamo.eval_frame.before_guards_hooks),
-            list(torch._dynamo.cache_size.recompile_hooks),
             torch._C._len_torch_dispatch_stack(),
             torch._C._only_lift_cpu_tensors(),
-            gc.get_threshold(),
+            sys.getrecursionlimit(),
+            list(torch._inductor_write_hooks),
         )
 
     Training(device).step()

@@ -74,7 +74,7 @@ UNITS = {
 }
 # The pager's modules, from the bottom up. None imports from its own row or a later one.
 PAGER = (
-    "errors generators swap",
+    "errors generators modules swap",
     "host",
     "pages link",
     "addresses allocator clock ledger",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch._functorch._activation_checkpointing.memory.modules import parameters_of
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .process import say, with_its_own_code
@@ -22,7 +23,7 @@ def kind_of(module: nn.Module) -> Hashable:
     """A key that is equal for the copies of a block."""
     shapes = tuple(
         (name, None if nn.parameter.is_lazy(p) else p.shape)
-        for name, p in module.named_parameters()
+        for name, p in nn.Module.named_parameters(module)
     )
     return tuple(map(type, module.modules())), shapes
 
@@ -47,7 +48,7 @@ def _can_be_compiled(module: nn.Module) -> bool:
         (kind.forward is not nn.Module.forward or "forward" in vars(module))
         and not is_layer
         and _WRAPPERS.isdisjoint(base.__name__ for base in kind.__mro__)
-        and next(module.parameters(), None) is not None
+        and next(parameters_of(module), None) is not None
     )
 
 

@@ -18,10 +18,17 @@ from ..warn import warn_once
 from .calls import SavingMode
 
 
+# Under these, Dynamo raises or runs eagerly where it would have to compile.
+_FORBIDDING_STANCES = "fail_on_recompile", "eager_on_recompile", "force_eager"
+
+
 def may_recompile() -> bool:
-    """False if the script has made a recompile an error, or a return to eager mode."""
-    is_default = torch._dynamo.eval_frame._stance.stance == "default"
-    return is_default and not torch._dynamo.config.error_on_recompile
+    is_forbidden = torch._dynamo.eval_frame._stance.stance in _FORBIDDING_STANCES
+    return not (is_forbidden or torch._dynamo.config.error_on_recompile)
+
+
+def _is_hooked() -> bool:
+    return SavingMode.current() is not SavingMode.PLAIN
 
 
 class PlanGuard:
@@ -29,22 +36,37 @@ class PlanGuard:
 
     def __init__(self, compile: Compile | None, compile_id: Any) -> None:
         """``compile`` is None for the compile that serves calls under hooks."""
-        self.compile, self.compile_id, self.is_lifted = compile, compile_id, False
+        self.compile, self.compile_id = compile, compile_id
+        # Whether it serves calls with hooks and without, since only it can.
+        self._serves_both = False
+        # Whether its frame has reached Dynamo's limit on recompiles.
+        self.is_final = False
+
+    def _has_to_serve_both(self) -> bool:
+        """Once true this stays so, since a checkpoint's two runs have to agree."""
+        if not (self._serves_both or may_recompile()):
+            kinds = {g.compile is None for g in _guards_of(self.compile_id)}
+            self._serves_both = len(kinds) == 1
+        return self._serves_both
 
     @property
     def passes(self) -> bool:
         # Dynamo guards on the value that it reads during the compile.
-        is_being_built = CompileContext.current_compile_id() == self.compile_id
-        # If nothing may be compiled, any plan is better than an error.
-        if is_being_built or self.is_lifted or not may_recompile():
+        if CompileContext.current_compile_id() == self.compile_id:
             return True
-        if SavingMode.current() is not SavingMode.PLAIN:
-            return self.compile is None
-        return self.compile is not None and self.compile.is_current
+        if _is_hooked() != (self.compile is None):
+            return self._has_to_serve_both()
+        # If nothing may be compiled, any plan is better than an error.
+        is_last = self.is_final or self._serves_both or not may_recompile()
+        return self.compile is None or self.compile.is_current or is_last
 
 
 # Each lives as long as its compiled frame, which may outlast the limit.
 _guards: weakref.WeakSet[PlanGuard] = weakref.WeakSet()
+
+
+def _guards_of(compile_id: Any) -> list[PlanGuard]:
+    return [g for g in list(_guards) if g.compile_id.frame_id == compile_id.frame_id]
 
 
 def guard_on(compile: Compile | None) -> None:
@@ -58,36 +80,33 @@ def guard_on(compile: Compile | None) -> None:
     name = output.install_global_by_id("__step_memory_plan", guard)
     source = AttrSource(GlobalSource(name), "passes")
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    # This hook stays after the limit is removed, since the stale compiles do.
     if _allows_recompile not in (hooks := torch._dynamo.cache_size.recompile_hooks):
         hooks.append(_allows_recompile)
 
 
-def _count_ours(compiles: list[Compile]) -> int:
-    """How many of a frame's compiles the script has not asked for, with the next."""
-    plans = {(c.graph, c.plan) for c in compiles if c.has_share or c.is_stale}
-    return len(plans) + any(c.graph.awaits_compile() for c in compiles)
-
-
 def _allows_recompile(cache_size: Any, compile_id: Any) -> bool:
-    """Whether a frame may compile again, whatever Dynamo's limits say.
+    """Whether a frame is within Dynamo's limits, if only the script's compiles count.
 
-    Past them Dynamo runs the frame eagerly, where nothing is recomputed. So the
-    default ``recompile_limit`` is lifted, and one that the user has set counts only the
-    user's own recompiles.
+    For each of those, the step limit makes up to three: a first compile, a share, and
+    one for calls under hooks. Stale compiles come on top.
     """
-    guards = [g for g in _guards if g.compile_id.frame_id == compile_id.frame_id]
-    if not guards:
+    if not (guards := _guards_of(compile_id)):
         return False
-    config = torch._dynamo.config
-    ours = _count_ours([guard.compile for guard in guards if guard.compile])
-    is_default = config.recompile_limit == config._config["recompile_limit"].default  # type: ignore[attr-defined]
+    compiles = [guard.compile for guard in guards if guard.compile is not None]
+    live = [compile for compile in compiles if not compile.is_stale]
+    kinds = {None if g.compile is None else g.compile.has_share for g in guards}
+    kinds.add(None if _is_hooked() else any(c.graph.runs_share for c in live))
+    config, stale = torch._dynamo.config, len(compiles) - len(live)
     entries = cache_size.num_cache_entries_with_same_id_matched_objs
-    is_within = is_default or entries - ours < config.recompile_limit
-    theirs = compile_id.frame_compile_id - ours
-    if is_within and theirs < config.accumulated_recompile_limit:
+    counts = (
+        (entries, config.recompile_limit),
+        (compile_id.frame_compile_id, config.accumulated_recompile_limit),
+    )
+    if all(count - stale < limit * len(kinds) for count, limit in counts):
         return True
     for guard in guards:
-        guard.is_lifted = True
+        guard.is_final = True
     warn_once(
         "A compiled function has reached Dynamo's recompile limit. Its graphs keep "
         "their present plans, and calls that run eagerly may be slowed by paging."

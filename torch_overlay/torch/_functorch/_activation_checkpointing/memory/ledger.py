@@ -46,8 +46,8 @@ def _subclasses(kind: type) -> set[type]:
     return {kind}.union(*map(_subclasses, type.__subclasses__(kind)))
 
 
-def _existing_tensors() -> list[Tensor]:
-    """All the tensors that the garbage collector knows of.
+def existing(kind: type) -> list[Any]:
+    """All the instances of ``kind`` that the garbage collector knows of.
 
     The list of all objects has tuples in it that other threads are still building, and
     they would fail on finding them shared. So it is made, filtered and dropped within
@@ -55,7 +55,7 @@ def _existing_tensors() -> list[Tensor]:
     """
     objects: list[Any] = []
     # isinstance would ask each object for its class, which wakes lazy modules.
-    is_wanted = _subclasses(Tensor).__contains__
+    is_wanted = _subclasses(kind).__contains__
     make = map(objects.extend, itertools.starmap(gc.get_objects, [()]))
     select = itertools.compress(objects, map(is_wanted, map(type, objects)))
     drop = itertools.starmap(objects.clear, [()])
@@ -173,7 +173,7 @@ class Ledger:
 
     def add_existing(self) -> None:
         """Count the tensors from before the limit was set."""
-        for tensor in _existing_tensors():
+        for tensor in existing(Tensor):
             if storage_of(tensor) is None or tensor.device != self.device:
                 continue
             is_parameter = isinstance(tensor, torch.nn.Parameter)

@@ -3,9 +3,10 @@
 import atexit
 import contextlib
 import functools
-import gc
+import inspect
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,7 +23,15 @@ from ..memory.addresses import leases
 from ..memory.errors import HostFullError, StepLimitError
 from ..memory.generators import draws
 from ..memory.host import MappedFiles
-from ..memory.mode import CPU, hidden_from_dynamo, Pagers, PagingMode
+from ..memory.ledger import existing
+from ..memory.mode import (
+    compiled_frames_callback,
+    CPU,
+    hidden_from_dynamo,
+    Pagers,
+    PagingMode,
+)
+from ..memory.modules import parameters_of
 from ..memory.pager import Pager
 from ..memory.pages import Kind, phase
 from ..units.optimizers import kind_of, local
@@ -44,6 +53,8 @@ log = logging.getLogger(__name__)
 _CALLS_OF_A_STRETCH = 32
 # The second step shows what a run needs, and by the fourth its copies are hidden.
 _REPORTED_STEPS = 2, 4
+# With our wrappers, a call of a module takes up to this many times the Python frames.
+_MORE_FRAMES = 4
 
 
 class SessionPlanner(Protocol):
@@ -117,6 +128,8 @@ class Session:
         self.on_stretch_end.append(guides.end_stretch)
         undo.enter_context(listed(optimizer_module._step_wrappers, self._run_step))
         undo.enter_context(self.mode.in_this_thread())
+        undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
+        sys.setrecursionlimit(_MORE_FRAMES * sys.getrecursionlimit())
         atexit.register(self._at_exit)
         undo.callback(atexit.unregister, self._at_exit)
 
@@ -157,7 +170,7 @@ class Session:
             return
         self.end_step_if_due()
         if not self._has_trained and torch.is_grad_enabled():
-            trained = (p for p in module.parameters() if p.requires_grad)
+            trained = (p for p in parameters_of(module) if p.requires_grad)
             if (parameter := next(trained, None)) is not None:
                 self._has_trained = True
                 self.pagers.training_on(parameter.device)
@@ -165,12 +178,12 @@ class Session:
         is_new, self._models[module] = module not in self._models, True
         for pager in self.pagers:
             with pager.lock:  # most ops get only a view of a parameter
-                for page in pager.pages_of(module.parameters()) if is_new else ():
+                for page in pager.pages_of(parameters_of(module)) if is_new else ():
                     pager.ledger.change(page, kind=Kind.PARAMETERS)
             pace = self.pace_of(pager)
             _renew_files(pager)
             if self._calls > _CALLS_OF_A_STRETCH:
-                if pace.needs_moves() and not _has_an_optimizer():
+                if pace.needs_moves() and not existing(optim.Optimizer):
                     error = pace.refusal_of_moves()
                     pace.forget()
                     raise error
@@ -185,7 +198,7 @@ class Session:
     def _call_module(
         self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
     ) -> Any:
-        if not (leases.depth or in_backward()):
+        if not (phase.kind is Kind.ACTIVATIONS or in_backward()):
             self._before_model(module)
         with _making(Kind.ACTIVATIONS):
             return call(module, args, kwargs)
@@ -210,9 +223,13 @@ class Session:
             return step(*args, **kwargs)
         if optimizer not in self._optimizers:
             self._meet(optimizer, pager)
-        if not (
-            kind_of(optimizer) and len(closures) < 2 and set(kwargs) <= {"closure"}
-        ):
+        # A step that the script compiles stays whole, so that it keeps its bits.
+        is_known = kind_of(optimizer) and compiled_frames_callback() is None
+        if not (is_known and len(closures) < 2 and set(kwargs) <= {"closure"}):
+            if callable(closure := kwargs.get("closure")):
+                kwargs = {**kwargs, "closure": _making(Kind.OTHER)(closure)}
+            elif len(args) == 2 and inspect.isroutine(args[1]):
+                args = optimizer, _making(Kind.OTHER)(args[1])
             with _making(Kind.OPTIMIZER_STATE):
                 return step(*args, **kwargs)
         # What the step needs is known only once its closure has made the gradients.
@@ -331,10 +348,6 @@ class Session:
             pager.lock, pager.promised = threading.RLock(), 0
         else:
             pager.lock.release()
-
-
-def _has_an_optimizer() -> bool:
-    return any(issubclass(type(found), optim.Optimizer) for found in gc.get_objects())
 
 
 def _renew_files(pager: Pager) -> None:

@@ -4,6 +4,7 @@ An optimizer is *divisible* if each parameter's update depends on no other param
 That cannot be found out, so only the classes of ``torch.optim`` that are listed count.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -69,11 +70,19 @@ def size_of(tensor: Tensor) -> int:
     return local(tensor).numel() * tensor.element_size()
 
 
+def _is_pytorchs(function: Any) -> bool:
+    """False if the script has replaced or wrapped it, as to clip all gradients."""
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    inner = getattr(function, "__wrapped__", None)
+    is_own = f"{os.sep}torch{os.sep}" in file
+    return is_own and (inner is None or _is_pytorchs(inner))
+
+
 def kind_of(optimizer: optim.Optimizer) -> OptimizerKind | None:
     """None unless it is a listed optimizer, or a subclass that keeps its update."""
     for base in type(optimizer).__mro__:
         if base in _KINDS:
-            return _KINDS[base]
+            return _KINDS[base] if _is_pytorchs(base.step) else None
         # Optimizer wraps an inherited ``step`` for its hooks, if no one has yet.
         own = vars(base).get("step")
         inherited = [getattr(other, "step", None) for other in base.__bases__]
@@ -94,7 +103,12 @@ def is_divisible(optimizer: optim.Optimizer, device: torch.device) -> bool:
     """Whether this step of it can run on a few parameters at a time."""
     groups, kind = optimizer.param_groups, kind_of(optimizer)
     params = [param for group in groups for param in group["params"]]
-    if kind is None or len(set(params)) < len(params):
+    if kind is None:
+        return False
+    # Adafactor takes a group's default epsilon from its first parameter's type.
+    if any(len({p.dtype for p in group["params"]}) > 1 for group in groups) and (
+        isinstance(optimizer, optim.Adafactor)
+    ):
         return False
     if any(group.get("capturable") or group.get("differentiable") for group in groups):
         return False
@@ -112,7 +126,10 @@ def is_divisible(optimizer: optim.Optimizer, device: torch.device) -> bool:
             and (grad is None or getattr(grad, "placements", ()) == param.placements)
         ):
             return False
-    return True
+    # A whole ``foreach`` step interleaves the updates of parameters that share memory.
+    parts = [part for part in map(local, params) if _is_ordinary(part) and part.numel()]
+    places = {(id(part.untyped_storage()), part.storage_offset()) for part in parts}
+    return len(places) == len(parts)
 
 
 def temporaries_of(optimizer: optim.Optimizer, group: Group) -> int:

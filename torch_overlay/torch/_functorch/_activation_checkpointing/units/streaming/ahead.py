@@ -34,7 +34,8 @@ def _finish_old_copies(pager: Pager, timeline: Timeline) -> None:
     """Finish the copies that must have ended long ago, which frees their sources."""
     long_ago = pager.clock.now - window_of(pager) / pager.clock.rates[False]
     for page in list(pager.copies.pages.values()):
-        copy = page.copy
+        if (copy := page.copy) is None:  # the fetch of an earlier one has ended it
+            continue
         copy.is_wanted = False
         if copy.event is not None and copy.end < long_ago:
             pager.copies.finish(copy)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...memory.errors import HostFullError
+from ...memory.errors import HostFullError, StepLimitError
 from ...memory.pager import Pager, this_thread
 from ...memory.pages import Kind, Page, plainly
 from ...plan.hiding import Pass
@@ -109,7 +109,7 @@ class Guide:
         if not (is_tight and self.may_hide):
             return
         # A full host ends the run only once an op cannot do without it.
-        with plainly(), contextlib.suppress(HostFullError):
+        with plainly(), contextlib.suppress(HostFullError, StepLimitError):
             if pager.may_swap() and pager.works_in_place:
                 self.rates.probe_link()
                 if self._steps <= self._has_moved_in + 1:

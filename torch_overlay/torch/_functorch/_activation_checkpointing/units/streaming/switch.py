@@ -44,6 +44,6 @@ class Guides:
 
     def end_stretch(self, pager: Pager, is_a_step: bool) -> None:
         self._needs.setdefault(pager, _Need()).stretches_left -= 1
-        if pager.guide is not None:
-            with pager.lock:
+        with pager.lock:
+            if pager.guide is not None:
                 pager.guide.end_stretch(is_a_step)

@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...graphs.autograd_nodes import in_backward
 from ...memory.ledger import storage_of
 from ...memory.mode import compiled_frames_callback, hidden_from_dynamo, Pagers
+from ...memory.modules import parameters_of
 from ...memory.pager import this_thread
 from ...memory.pages import plainly
 from .blocks import Blocks, find_blocks
@@ -77,7 +78,7 @@ class Taping:
         self._first_of: dict[type, int] = {}
 
     def _scope(self, module: nn.Module, is_block: bool) -> _Scope | None:
-        parameter = next(module.parameters(), None)
+        parameter = next(parameters_of(module), None)
         if parameter is None or (pager := self._pagers.of(parameter.device)) is None:
             return None
         if not isinstance(dropping := pager.dropper, Dropping):
