@@ -8,6 +8,7 @@ import torch
 from deferring_scripts import Script
 from loops import Block, set_limit
 from torch import nn
+from torch._functorch._activation_checkpointing.units.tape.saved import IS_SUPPORTED
 from torch.utils import cpp_extension
 
 from torch_knapsack import auto
@@ -94,6 +95,7 @@ def test_native_code_gets_their_values(device):
 
 
 @pytest.mark.only_on("cpu")
+@pytest.mark.skipif(not IS_SUPPORTED, reason="torch 2.9 has no tapes")
 def test_a_tape_rebuilds_what_a_recipe_reads(device):
     def gradients():
         torch.manual_seed(0)

@@ -107,6 +107,23 @@ def test_a_graph_with_dynamic_sizes_resumes_its_share(job, prepare, static):
     assert again.peaks[1] > 0.9 * first.peaks[-1] and complaints(again.messages) == []
 
 
+def with_attention(training):
+    """Its time grows faster with the batch than its memory does."""
+
+    def loss(x):
+        heads = training.blocks(x)[None, None]
+        mixed = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return mixed.square().mean()
+
+    training.loss = torch.compile(loss, backend="aot_eager", dynamic=True)
+
+
+def test_a_resumed_share_is_not_replaced_by_its_equal(job):
+    options = {"on": "cpu", "prepare": with_attention, "rows": (700, 1024, 900, 950)}
+    first, again = (job(train, **options) for _ in range(2))
+    assert (first.compiles, again.compiles, again.hits) == (2, 1, 1)
+
+
 def test_a_batch_past_the_plan_needs_no_other_compile(job):
     rows = 1000, 900, 1024, 950, 980, 1100, 990, 1120, 940
     first, again = (job(train, layout=one_by_one, rows=rows) for _ in range(2))

@@ -90,12 +90,24 @@ class StepPlanner(PeakPlanner):
         graph.sizes, graph.input_shapes = sizes.values, input_shapes(space.model)
         candidates = self._candidates(plan if self._request.has_limit else None)
         graph.plans = list(map(self._without_results, candidates))
-        graph.forward_flops = space.forward_flops
+        graph.forward_flops, graph.default_time = (
+            space.forward_flops,
+            space.default.time,
+        )
         graph.gradient_bytes = space.model.parameter_gradient_bytes()
 
     def _compile(self, graph: StepGraph, plan: Plan) -> Compile:
         self._describe(graph, plan)
-        return Compile(graph, self._without_results(plan), self.space.sizes.values)
+        # The frontier's times are scaled by the load, which is only roughly right. This
+        # plan's time is scaled alike, or an equal plan could seem worth a recompile.
+        sizes, slowdown = (
+            self.space.sizes.values,
+            plan.time / (self.space.default.time or 1),
+        )
+        time = (
+            slowdown * graph.default_time * graph.load(sizes) / graph.load(graph.sizes)
+        )
+        return Compile(graph, self._without_results(plan)._replace(time=time), sizes)
 
     def _plan_at(self, controller: Controller, sizes: Sizes) -> PlanSpace:
         pager, known = controller.pager, controller.plans.known
@@ -131,9 +143,9 @@ class StepPlanner(PeakPlanner):
         plan = space.fit(pick, excess, step_plan.target + step_plan.paged) or min(
             self._candidates(), key=lambda plan: excess(plan.footprint)
         )
-        compile = self._compile(graph, plan := space.measure(plan))
+        compile = self._compile(graph, space.measure(plan))
         compile.has_share, compile.mix = True, mix
-        controller.plans.revise(graph.name, Share(graph.scaled(plan, 1), mix))
+        controller.plans.revise(graph.name, Share(graph.scaled(compile.plan, 1), mix))
         return compile
 
     def _first(self, controller: Controller, graph: StepGraph) -> Compile:

@@ -45,6 +45,7 @@ class StepGraph:
     largest: SizeValues = field(default_factory=dict)
     varying: set[sympy.Symbol] = field(default_factory=set)
     forward_flops: int = 0
+    default_time: float = 1
     # The parameters' gradients, which no plan and no batch size changes.
     gradient_bytes: int = 0
     # The sizes that its share is planned for. None while it runs its first compile.
@@ -77,6 +78,7 @@ class StepGraph:
             self.growth, self.sizes, self.plans = other.growth, other.sizes, other.plans
             self.forward_flops, self._loads = other.forward_flops, {}
             self.gradient_bytes = other.gradient_bytes
+            self.default_time = other.default_time
             self.input_shapes = other.input_shapes
 
     def load(self, sizes: SizeValues) -> float:
