@@ -16,7 +16,6 @@ from torch._functorch._activation_checkpointing.memory_model.graph import (
 from torch._functorch._activation_checkpointing.search.ladder import ladder_of
 from torch._functorch._activation_checkpointing.units.tape import saved
 from torch._functorch._activation_checkpointing.units.tape.blocks import (
-    Blocks,
     find_blocks,
 )
 from torch.testing._internal.common_utils import run_tests, TestCase
@@ -93,7 +92,7 @@ class TestBlocks(TestCase):
         stages = nn.Sequential(*(nn.Sequential(Block(), Block()) for _ in "ab"))
         stacks = [Stack(), Stack()]
         model = nn.ModuleDict({"stages": stages, "a": stacks[0], "b": stacks[1]})
-        outer, inner = find_blocks(model, Blocks(set(), {}))
+        outer, inner = find_blocks(model)
         self.assertEqual(outer, set(map(id, (*stages[0], *stages[1], *stacks))))
         self.assertEqual(inner, {id(b): 2 for s in stacks for b in s.layers})
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -141,10 +142,18 @@ class StepGraph:
         first = self.live_compiles(False)
         now = (self.live_compiles(True) or first or self.compiles)[-1]
         plans = [] if must_fit and self.growth else self.plans
-        ratio = load / self.load(self.sizes)
+        ratio, running = load / self.load(self.sizes), plan_of(now)
+
+        def offered(plan: Plan) -> Plan:
+            # A share was searched for at its own sizes. A plan that takes no more
+            # memory can look faster only because its time is a rough estimate.
+            is_within = all(map(operator.le, plan.footprint, running.footprint))
+            least = running.time if now.has_share and is_within else 0
+            return plan._replace(time=max(plan.time, least))
+
         return Frontier(
-            [self.scaled(plan, ratio) for plan in plans],
-            Share(plan_of(now), now.mix),
+            [offered(self.scaled(plan, ratio)) for plan in plans],
+            Share(running, now.mix),
             plan_of(first[-1]) if first and self.can_mix and not self.growth else None,
             self.forward_flops * ratio,
         )
