@@ -56,3 +56,8 @@ def lines_if_all_is_the_same(script, limit="1GiB", capped=None, backend=None):
     lines = stderr.getvalue().splitlines()
     prefix = "torch-knapsack: "
     return [s.removeprefix(prefix) for s in lines if s.startswith(prefix)], messages
+
+
+def as_torchscript(module):
+    """Torch 2.16 has no TorchScript."""
+    return torch.jit.script(module) if hasattr(torch.jit, "script") else module

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from driving import Block, lines_if_all_is_the_same, stack, train
+from driving import as_torchscript, Block, lines_if_all_is_the_same, stack, train
 from loops import compiles, complaints
 from torch import nn
 
@@ -62,7 +62,7 @@ def test_a_model_that_the_script_compiles_or_scripts_is_left_as_it_is(device):
     def script():
         model = stack(device)
         model[0].compile(backend="eager")
-        return fit(device, model), torch.jit.script(nn.Linear(2, 2))(torch.ones(2))
+        return fit(device, model), as_torchscript(nn.Linear(2, 2))(torch.ones(2))
 
     assert lines_if_all_is_the_same(script, backend="aot_eager")[0] == []
     assert compiles() == 0

@@ -154,7 +154,7 @@ def modules_look_as_they_are(device):
     model.loss()
     with torch.device("meta"):
         shape = nn.Linear(WIDTH, WORDS)(torch.ones(999, WIDTH)).shape
-    scripted = torch.jit.script(nn.Linear(2, 16))(torch.ones(9, 2))
+    scripted = as_torchscript(nn.Linear(2, 16))(torch.ones(9, 2))
     return seen, model._compiled_call_impl, tuple(shape), scripted
 
 

@@ -18,6 +18,7 @@ from benchmarks.random_scripts import counting_replays, snapshot
 OTHER_FORMULAS = (
     *("prod", "masked.prod", "min", "max", "ormqr"),
     *("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.pinv"),
+    *("cumprod", "masked.cumprod", "linalg.vander") * (torch.__version__ < "2.13"),
 )
 # These differ from one run to the next, or resize an operand that they should not.
 UNSTEADY = ("empty", "new_empty", "linalg.lstsq", "nn.functional.soft_margin_loss")
@@ -94,7 +95,7 @@ def test_values_gradients_and_strides_are_the_same(device, names):
     for limit, reserve in (("1GiB", None), (1024, 0.999)):
         set_limit(limit, step_memory_reserve=reserve)
         wrong = {op.name for op, *call, want in cases if outcome(op, *call) != want}
-        assert wrong == set()
+        assert not wrong, wrong
         config.step_memory_limit = None
 
 

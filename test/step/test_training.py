@@ -100,7 +100,8 @@ def test_batches_that_change_size_and_evaluation_between_steps(device):
         assert training.peak(rows) <= limit
         with torch.no_grad():
             training.loss(training.batch(100))
-    assert_fills(training.peak(2000), limit, 0.25)
+    # With dynamic sizes all four calls share one plan, and the next is too large.
+    assert_fills(training.peak(2000), limit, 0.3)
     assert training.peak(2500) <= limit
     assert complaints(messages) == []
 

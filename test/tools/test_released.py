@@ -214,9 +214,10 @@ def test_a_tree_that_a_release_patched(
         pytest.skip("needs the git history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(tmp_path / release, filter="data")
-    # 46adebd edits this file, and today's patches do not.
+    # 46adebd edits these files, and today's patches do not.
     (tree / "torch/autograd").mkdir(exist_ok=True)
-    shutil.copy(installed.root / "torch/autograd/profiler.py", tree / "torch/autograd")
+    for path in "autograd/profiler.py", "autograd/graph.py", "_dynamo/pgo.py":
+        shutil.copy(installed.root / "torch" / path, tree / "torch" / path)
     wanted = {"revert": everything_in(tree)}
     assert cli.main(["apply", str(tree)]) == 0
     wanted["apply"] = everything_in(tree)

@@ -38,11 +38,12 @@ _EXPORTS = (
 _EXCHANGE_API = "__dlpack_c_exchange_api__"
 
 
-def _is_serializing(frame: Any) -> bool:
-    """Whether the caller is ``torch.load``, which only compares addresses with 0."""
+def _serializer(frame: Any) -> str | None:
+    """The name of the function of ``torch.save`` or ``load`` that has made a call."""
     while frame.f_globals.get("__name__") == "torch.storage":
         frame = frame.f_back
-    return frame.f_globals.get("__name__") == "torch.serialization"
+    is_theirs = frame.f_globals.get("__name__") == "torch.serialization"
+    return frame.f_code.co_name if is_theirs else None
 
 
 @contextlib.contextmanager
@@ -158,10 +159,13 @@ class Unseen:
                 launching.append(pinning_address(0, page))
                 del launching[:-_MOST_OPERANDS]
                 return original(owner)
-            address = pinning_address(original(owner), page)
-            if not _is_serializing(caller):
+            # ``torch.load`` only compares an address with 0. ``torch.save`` needs it
+            # until it returns, but may then leave the number in a cycle of garbage, so
+            # the number itself must not pin the page.
+            if (serializer := _serializer(caller)) in (None, "persistent_id"):
                 leases.take(page, caller)
-        return address
+            address = original(owner)
+            return address if serializer else pinning_address(address, page)
 
     def _export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         owner = args[0] if args else kwargs.get("data")
