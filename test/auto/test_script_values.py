@@ -15,6 +15,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from driving import as_torchscript
 from loops import compiles, set_limit
 from torch import nn
 from torch.utils.checkpoint import checkpoint
