@@ -110,6 +110,13 @@ def without_onednn(x):
         return F.gelu(x)
 
 
+def with_denormals_flushed(x):
+    torch.set_flush_denormal(True)
+    tiny = x * 1e-30 * 1e-10
+    torch.set_flush_denormal(False)
+    return x + tiny * 1e30 * 1e10
+
+
 def summed_in_a_fixed_order(x):
     torch.set_num_threads(2)
     torch.use_deterministic_algorithms(True)
@@ -122,7 +129,13 @@ def summed_in_a_fixed_order(x):
 @on_cpu
 @pytest.mark.parametrize(
     "middle",
-    [reordered_unseen, with_swapped_tensors, without_onednn, summed_in_a_fixed_order],
+    [
+        reordered_unseen,
+        with_swapped_tensors,
+        without_onednn,
+        with_denormals_flushed,
+        summed_in_a_fixed_order,
+    ],
 )
 def test_an_unusual_block(device, middle):
     replays = replays_of(lambda: train(device, model_of(device, middle)))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -66,13 +67,19 @@ def _set_deterministic(is_on: bool) -> None:
     torch._C._set_deterministic_algorithms(is_on, warn_only=warns)
 
 
+def _flushes_denormals() -> bool:
+    # PyTorch has no getter for this, but it holds for Python's own arithmetic too.
+    return sys.float_info.min / 2 == 0
+
+
 @functools.cache
 def _settings(is_cpu: bool, calls_a_library: bool, is_unordered: bool) -> list[Setting]:
     """The settings that decide such an op's bits. A script may change them at will."""
     settings = [Setting(torch.get_default_dtype, torch.set_default_dtype)]
     if is_cpu:
         threads = Setting(torch.get_num_threads, torch.set_num_threads)
-        settings += threads, _flag("mkldnn_enabled")
+        denormals = Setting(_flushes_denormals, torch.set_flush_denormal)
+        settings += threads, denormals, _flag("mkldnn_enabled")
     if is_unordered:
         is_on = torch.are_deterministic_algorithms_enabled
         settings.append(Setting(is_on, _set_deterministic))
