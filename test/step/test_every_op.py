@@ -17,7 +17,7 @@ from benchmarks.random_scripts import counting_replays, snapshot
 # Under any mode PyTorch takes other formulas for these. docs/step.md lists them.
 OTHER_FORMULAS = (
     *("prod", "masked.prod", "min", "max", "ormqr"),
-    *("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.pinv"),
+    *("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "norm.nuc"),
     *("cumprod", "masked.cumprod", "linalg.vander") * (torch.__version__ < "2.13"),
 )
 # These differ from one run to the next, or resize an operand that they should not.
@@ -25,6 +25,7 @@ UNSTEADY = ("empty", "new_empty", "linalg.lstsq", "nn.functional.soft_margin_los
 # In each of these, the mode or the ``out=`` form has once changed a result.
 FEW = (
     *("fft.fft", "cholesky", "ldexp", "take_along_dim", "sgn", "std", "addmm", "cat"),
+    "linalg.pinv",
     *(
         f"nn.functional.{name}"
         for name in ("rrelu", "bilinear", "binary_cross_entropy")
@@ -84,7 +85,9 @@ def test_values_gradients_and_strides_are_the_same(device, names):
             (torch.float32, inference_under_autocast),
         ],
     ):
-        is_left_out = op.name in OTHER_FORMULAS or op.name.startswith(UNSTEADY)
+        is_left_out = {op.name, op.full_name} & {*OTHER_FORMULAS} or op.name.startswith(
+            UNSTEADY
+        )
         if is_left_out or dtype not in op.supported_dtypes("cpu"):
             continue
         with contextlib.suppress(Exception):  # such as an op with no 16-bit kernel
@@ -122,9 +125,10 @@ class Around(torch.nn.Module):
 def test_a_replay_has_the_same_bits(device, names):
     from torch.testing._internal.common_methods_invocations import op_db
 
-    def gradients(op, sample, drops):
+    def gradients(op, sample, casts, drops):
         torch.manual_seed(0)
-        loss = (around := Around())(op, sample)
+        with torch.autocast("cpu", torch.bfloat16, enabled=casts):
+            loss = (around := Around())(op, sample)
         pager_of(device).drop(math.inf if drops else 0)
         given = pytree.tree_leaves((sample.input, sample.args, sample.kwargs))
         leaves = [t for t in given if torch.is_tensor(t) and t.requires_grad]
@@ -136,14 +140,16 @@ def test_a_replay_has_the_same_bits(device, names):
     for op in (op for op in op_db if op.name in names or not names):
         if op.name.startswith(UNSTEADY):
             continue
-        for function in filter(None, (op.op, op.inplace_variant)):
+        calls = (op.op, False), (op.inplace_variant, False), (op.op, True)
+        for function, casts in (call for call in calls if call[0]):
             with contextlib.suppress(Exception):  # such as one with no derivative
                 samples = op.sample_inputs(
                     "cpu", torch.float32, requires_grad=op.supports_autograd
                 )
                 for sample in itertools.islice(samples, 0, 12, 4):
-                    want = gradients(function, sample, False)
-                    cases.append((op.name, function, sample, want))
+                    want = gradients(function, sample, casts, False)
+                    cases.append((op.name, function, sample, casts, want))
     with counting_replays() as replays:
         wrong = {name for name, *call, want in cases if gradients(*call, True) != want}
-    assert wrong == set() and len(replays) > len(cases) > len(FEW)
+    assert not wrong, wrong
+    assert len(replays) > len(cases) > len(FEW)

@@ -1,6 +1,9 @@
 """Modules and optimizers that do not behave like PyTorch's own."""
 
 import functools
+import sys
+import types
+from importlib.machinery import ExtensionFileLoader
 
 import pytest
 import torch
@@ -59,6 +62,8 @@ def with_a_patched_class(own=torch.optim.RMSprop.step):
         nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1e-3)
         own(self)
 
+    # A folder of the script's, or its environment, may have this name.
+    step.__code__ = step.__code__.replace(co_filename="/envs/torch/train.py")
     torch.optim.RMSprop.step = step
     optimizer = torch.optim.RMSprop(matrices(*[torch.float32] * 3))
     return optimizer, optimizer.step
@@ -100,6 +105,31 @@ def test_a_closure_of_an_unknown_optimizer_has_its_copies_hidden(device):
     for _ in range(3):
         optimizer.step(closure=lambda: model(x).sum().backward())
     assert pager_of(device).guide is not None
+
+
+@on_cpu
+def test_an_unknown_optimizer_reads_its_closure(device):
+    class Reading(Sign):
+        def step(self, closure):
+            closure()
+            return closure.loss
+
+    class Closure:
+        def __call__(self):
+            self.loss = 3
+
+    set_limit("1GiB")
+    assert Reading(matrices(torch.float32)).step(closure=Closure()) == 3
+
+
+@on_cpu
+def test_a_process_that_was_set_up_in_unusual_ways(device):
+    sys.setrecursionlimit(10**9)
+    sys.modules["shim"] = shim = types.ModuleType("shim")  # as mypyc makes them
+    shim.__loader__ = ExtensionFileLoader("shim", "never_loaded.so")
+    set_limit("1GiB")
+    assert pager_of(device).policy.limit == 2**30
+    assert torch.Tensor.data.__name__ == "data"
 
 
 @on_cpu

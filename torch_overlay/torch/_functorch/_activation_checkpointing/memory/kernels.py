@@ -16,7 +16,6 @@ from .ops import backend_key, Facts, facts_of, has_kernel
 
 
 aten = torch.ops.aten
-_TRILINEAR = aten._trilinear.default
 _LAZY_VIEWS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 # In the dispatcher's order of preference.
 _COMPOSITES = (
@@ -38,10 +37,10 @@ def _keys_inside(op: OpOverload) -> tuple[list[DispatchKey], list[DispatchKey] |
         op, DispatchKey.ADInplaceOrView
     ):
         always.append(DispatchKey.ADInplaceOrView)
-    if op is _TRILINEAR:  # it calls matmuls on behalf of ``bilinear``
-        op, calls_ops = aten.bilinear.default, True
+    if op is aten._trilinear.default:  # it runs on behalf of ``bilinear``
+        op = aten.bilinear.default
     inherited = [key for key in _AUTOCASTS if not has_kernel(op, key)]
-    return always, inherited if calls_ops else None
+    return always, inherited if calls_ops or facts.calls_matmuls else None
 
 
 @contextlib.contextmanager
@@ -89,7 +88,7 @@ def run_plainly(
 ) -> Any:
     """Run ``op`` on its ``tensors``. No mode sees the ops that its kernel calls."""
     is_complex = facts.is_aten and any(map(torch.Tensor.is_complex, tensors))
-    calls_ops = facts.is_custom or facts.is_composite or op is _TRILINEAR
+    calls_ops = facts.is_custom or facts.is_composite or facts.calls_matmuls
     if not (calls_ops or facts.is_foreach or is_complex):
         return op(*args, **kwargs)
     with as_without_a_mode(op):

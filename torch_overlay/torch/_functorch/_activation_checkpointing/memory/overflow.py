@@ -40,7 +40,8 @@ def _out_form(op: OpOverload) -> tuple[OpOverload, list[str]] | None:
 
     # Only these are sure to give the same strides and values in both forms.
     is_structured = has_kernel(op, DispatchKey.CompositeExplicitAutogradNonFunctional)
-    if not (is_structured or facts_of(op).is_pointwise or op in _ALIKE_WITH_OUT):
+    is_alike = is_structured or facts_of(op).is_pointwise or op in _ALIKE_WITH_OUT
+    if not is_alike or facts_of(op).calls_matmuls:
         return None
     packet, results = op.overloadpacket, [str(r.type) for r in op._schema.returns]
     for other in (getattr(packet, name) for name in packet.overloads()):

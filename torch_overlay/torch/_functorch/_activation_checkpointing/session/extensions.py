@@ -42,7 +42,10 @@ def _takes_tensors(module: types.ModuleType) -> bool:
     loader = vars(module).get("__loader__")
     if not isinstance(loader, ExtensionFileLoader) or loader.name.startswith("torch."):
         return False
-    library = ctypes.CDLL(loader.path, getattr(os, "RTLD_NOLOAD", 0))
+    try:
+        library = ctypes.CDLL(loader.path, getattr(os, "RTLD_NOLOAD", 0))
+    except OSError:  # mypyc's modules name a file that was never loaded
+        return False
     return os.name != "posix" or hasattr(library, "THPVariableClass")
 
 

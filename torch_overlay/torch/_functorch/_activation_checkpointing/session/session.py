@@ -89,6 +89,20 @@ def _making(kind: Kind) -> Iterator[None]:
         phase.kind = before
 
 
+class _Closure:
+    """Stands in for an optimizer's closure, whose tensors are not optimizer state."""
+
+    def __init__(self, closure: Callable[..., Any]) -> None:
+        self.__wrapped__ = closure
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with _making(Kind.OTHER):
+            return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(super().__getattribute__("__wrapped__"), name)
+
+
 class Session:
     """All that the limit does to a process, from its being set to its removal.
 
@@ -129,7 +143,7 @@ class Session:
         undo.enter_context(listed(optimizer_module._step_wrappers, self._run_step))
         undo.enter_context(self.mode.in_this_thread())
         undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
-        sys.setrecursionlimit(_MORE_FRAMES * sys.getrecursionlimit())
+        sys.setrecursionlimit(min(_MORE_FRAMES * sys.getrecursionlimit(), 2**31 - 1))
         atexit.register(self._at_exit)
         undo.callback(atexit.unregister, self._at_exit)
 
@@ -227,9 +241,9 @@ class Session:
         is_known = kind_of(optimizer) and compiled_frames_callback() is None
         if not (is_known and len(closures) < 2 and set(kwargs) <= {"closure"}):
             if callable(closure := kwargs.get("closure")):
-                kwargs = {**kwargs, "closure": _making(Kind.OTHER)(closure)}
+                kwargs = {**kwargs, "closure": _Closure(closure)}
             elif len(args) == 2 and inspect.isroutine(args[1]):
-                args = optimizer, _making(Kind.OTHER)(args[1])
+                args = optimizer, _Closure(args[1])
             with _making(Kind.OPTIMIZER_STATE):
                 return step(*args, **kwargs)
         # What the step needs is known only once its closure has made the gradients.

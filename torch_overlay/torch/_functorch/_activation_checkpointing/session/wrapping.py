@@ -48,8 +48,15 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Change:
     return replaced(owner, name, staticmethod(call) if is_static else call)
 
 
+class _Property(property):
+    """Has a ``__name__``, which a ``__torch_function__`` may read to identify it."""
+
+    __name__ = ""
+
+
 def wrapped_setter(owner: type, name: str, wrapper: Callable[..., Any]) -> Change:
     """Like ``wrapped``, for assignments to a property."""
     original = getattr(owner, name)
-    setter = calling(wrapper, original.__set__)
-    return replaced(owner, name, property(original.__get__, setter))
+    changed = _Property(original.__get__, calling(wrapper, original.__set__))
+    changed.__name__ = name
+    return replaced(owner, name, changed)

@@ -4,7 +4,6 @@ An optimizer is *divisible* if each parameter's update depends on no other param
 That cannot be found out, so only the classes of ``torch.optim`` that are listed count.
 """
 
-import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -72,14 +71,15 @@ def size_of(tensor: Tensor) -> int:
 
 def _is_pytorchs(function: Any) -> bool:
     """False if the script has replaced or wrapped it, as to clip all gradients."""
-    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    # Unlike ``__module__``, this is not copied by ``functools.wraps``.
+    module = getattr(function, "__globals__", {}).get("__name__", "")
     inner = getattr(function, "__wrapped__", None)
-    is_own = f"{os.sep}torch{os.sep}" in file
-    return is_own and (inner is None or _is_pytorchs(inner))
+    return module.startswith("torch.") and (inner is None or _is_pytorchs(inner))
 
 
 def kind_of(optimizer: optim.Optimizer) -> OptimizerKind | None:
     """None unless it is a listed optimizer, or a subclass that keeps its update."""
+    base: Any
     for base in type(optimizer).__mro__:
         if base in _KINDS:
             return _KINDS[base] if _is_pytorchs(base.step) else None

@@ -108,7 +108,8 @@ def traits_of(op: Any, device_type: str) -> Traits | None:
     is_unordered = bool(_UNORDERED.search(name))
     if (is_unordered and not is_cpu) or facts.is_foreach or _NEVER.search(name):
         return None
-    if torch.Tag.nondeterministic_bitwise in op.tags:
+    # A replay runs with autocast off, which would change such an op's matmuls.
+    if facts.calls_matmuls or torch.Tag.nondeterministic_bitwise in op.tags:
         return None
     settings = _settings(is_cpu, facts.rereads, is_unordered)
     return Traits(bool(_BLANK.search(name)), bool(_OVERWRITES.search(name)), settings)
