@@ -1,5 +1,6 @@
 """Dynamo has to find the right one of a graph's compiles, whatever the script does."""
 
+import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -157,6 +158,20 @@ def test_a_function_that_recompiles_for_ever_stops_at_dynamos_limit(device):
     for length in range(5):
         run("x" * length).backward()
     assert compiles() == 2
+
+
+def test_a_share_does_not_raise_dynamos_limit(device):
+    set_limit(3400 * KIB)
+    torch._dynamo.config.recompile_limit = 2
+    training = Training(device)
+    run = torch.compile(
+        lambda x, name: training.blocks(x).square().mean() * len(name),
+        backend="aot_eager",
+    )
+    for length in (1, 1, 1, 1, 2, 3, 4):
+        training.loss = functools.partial(run, name="x" * length)
+        training.step()
+    assert compiles() == 3
 
 
 def test_a_stance_that_only_delays_compiling_gets_its_plan(device):

@@ -1,5 +1,6 @@
 """A script that runs again finds its compiles and its plan, if they still hold."""
 
+import contextlib
 import functools
 import os
 import tempfile
@@ -105,6 +106,31 @@ def test_a_graph_with_dynamic_sizes_resumes_its_share(job, prepare, static):
     first, again = run(rows=(1000, 900, 1024, 950, 980)), run(rows=(970, 1010, 1024))
     assert (first.compiles, again.compiles, again.hits) == (3, 1 + static, 1)
     assert again.peaks[1] > 0.9 * first.peaks[-1] and complaints(again.messages) == []
+
+
+def with_dynamic_sizes(training):
+    compile = functools.partial(torch.compile, backend="aot_eager", dynamic=True)
+    training.loss = whole(compile, training.blocks)
+
+
+def test_a_restart_with_a_smaller_batch_recomputes_less(job):
+    run = functools.partial(job, train, on="cpu", prepare=with_dynamic_sizes)
+    first, again = run(rows=(1024,) * 4), run(rows=(200,) * 4)
+    assert "redoing 0%" not in first.messages[-1] and "redoing 0%" in again.messages[-1]
+
+
+def searching(device):
+    set_limit(LIMIT, step_memory_max_slowdown=1.1)
+    with_dynamic_sizes(training := Training(device))
+    for rows in (4096, 2048, 256):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            for _ in range(12):
+                training.step(rows)
+            return rows
+
+
+def test_a_search_finds_a_batch_size_for_a_compiled_model(job):
+    assert job(searching, on="cpu") == 256
 
 
 def with_attention(training):

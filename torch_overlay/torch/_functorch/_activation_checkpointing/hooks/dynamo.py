@@ -8,6 +8,7 @@ such a call as eager code, and the pager makes it fit.
 """
 
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
@@ -85,25 +86,37 @@ def guard_on(compile: Compile | None) -> None:
         hooks.append(_allows_recompile)
 
 
-def _allows_recompile(cache_size: Any, compile_id: Any) -> bool:
-    """Whether a frame is within Dynamo's limits, if only the script's compiles count.
+def _count_ours(guards: list[PlanGuard]) -> int:
+    """How many of a frame's compiles the limit has caused, with the coming one.
 
-    For each of those, the step limit makes up to three: a first compile, a share, and
-    one for calls under hooks. Stale compiles come on top.
+    For each variant that the script calls, there can be three: a first compile, a
+    share, and one for calls under hooks. One of them counts as the script's. The coming
+    compile is taken for ours if any variant lacks the kind that is now wanted.
     """
+    compiles = [guard.compile for guard in guards if guard.compile is not None]
+    live = Counter((c.graph, c.has_share) for c in compiles if not c.is_stale)
+    variants = {graph: max(live[graph, False], live[graph, True]) for graph, _ in live}
+    plain, hooked = sum(variants.values()), len(guards) - len(compiles)
+    if _is_hooked():
+        is_lacking = hooked < plain
+    else:
+        is_lacking = plain < hooked or any(
+            live[graph, graph.runs_share] < count for graph, count in variants.items()
+        )
+    return len(guards) - max(plain, hooked) + is_lacking
+
+
+def _allows_recompile(cache_size: Any, compile_id: Any) -> bool:
+    """Whether a frame is within Dynamo's limits, counting the script's compiles."""
     if not (guards := _guards_of(compile_id)):
         return False
-    compiles = [guard.compile for guard in guards if guard.compile is not None]
-    live = [compile for compile in compiles if not compile.is_stale]
-    kinds = {None if g.compile is None else g.compile.has_share for g in guards}
-    kinds.add(None if _is_hooked() else any(c.graph.runs_share for c in live))
-    config, stale = torch._dynamo.config, len(compiles) - len(live)
+    config, ours = torch._dynamo.config, _count_ours(guards)
     entries = cache_size.num_cache_entries_with_same_id_matched_objs
     counts = (
         (entries, config.recompile_limit),
         (compile_id.frame_compile_id, config.accumulated_recompile_limit),
     )
-    if all(count - stale < limit * len(kinds) for count, limit in counts):
+    if all(count - ours < limit for count, limit in counts):
         return True
     for guard in guards:
         guard.is_final = True

@@ -308,6 +308,7 @@ class Session:
             except StepLimitError:
                 self.report(pager)
                 pace.forget()
+                self.set_planner(None)  # its plans are for the refused batch size
                 raise
             finally:
                 for tell in self.on_stretch_end:

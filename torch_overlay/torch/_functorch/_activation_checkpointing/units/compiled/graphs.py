@@ -21,6 +21,9 @@ SizeValues = dict[sympy.Symbol, int]
 # Sizes that vary are planned for with this much to spare. More would leave a tenth of
 # the limit unused.
 _HEADROOM = 1.05
+# A restart expects the largest call of the run before, unless that is more than this
+# many times as large as its own. The user has then probably lowered the batch size.
+_SAME_BATCHES = 1.5
 
 
 class Job(NamedTuple):
@@ -45,6 +48,8 @@ class StepGraph:
     # The sizes of its largest call, and the symbols that have had several values.
     largest: SizeValues = field(default_factory=dict)
     varying: set[sympy.Symbol] = field(default_factory=set)
+    # The sizes of the largest call of the run whose share it has resumed.
+    largest_before: SizeValues | None = None
     forward_flops: int = 0
     default_time: float = 1
     # The parameters' gradients, which no plan and no batch size changes.
@@ -95,13 +100,18 @@ class StepGraph:
         if not self.largest or self.load(sizes) > self.load(self.largest):
             self.largest = sizes
 
+    def largest_expected(self) -> SizeValues:
+        own, before = self.largest, self.largest_before or self.largest
+        is_likely = 1 < self.load(before) / self.load(own) <= _SAME_BATCHES
+        return before if is_likely else own
+
     def sizes_to_plan_for(self) -> SizeValues:
         """Those of the largest call, with headroom for each size that varies."""
         return {
             symbol: min(int(size * _HEADROOM), 1 << (size - 1).bit_length())
             if symbol in self.varying
             else size
-            for symbol, size in self.largest.items()
+            for symbol, size in self.largest_expected().items()
         }
 
     def outgrows_share(self, sizes: SizeValues) -> bool:

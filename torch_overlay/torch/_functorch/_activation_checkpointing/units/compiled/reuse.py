@@ -72,7 +72,8 @@ def reuse(controller: Controller, graph: StepGraph, old: Compile) -> Compile:
     compile, earlier = dataclasses.replace(old, graph=graph), old.graph
     graph.learn_from(earlier)
     if _resumes(controller, graph, old):
-        graph.largest, graph.varying = earlier.largest, earlier.varying
+        graph.largest_before = earlier.largest_expected()
+        graph.varying = earlier.varying
         graph.shared_sizes, graph.runs_share = earlier.shared_sizes, True
         graph.shared_calls = earlier.shared_calls
     elif old.has_share and (share := _share_of(controller, graph, old)):
