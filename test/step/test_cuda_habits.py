@@ -22,6 +22,7 @@ from loops import (
 from torch import nn
 from torch._functorch._activation_checkpointing.memory import allocator, link
 from torch._functorch._activation_checkpointing.session import session, unseen, upkeep
+from torch._inductor import config as inductor
 
 
 pytestmark = pytest.mark.only_on("sim")
@@ -153,6 +154,14 @@ def test_inductor_uses_no_cuda_graphs(device):
         torch._TorchCompileInductorWrapper("reduce-overhead", None, None)(None, [])
     assert not compile_fx.call_args.kwargs["config_patches"]["triton.cudagraphs"]
     assert "CUDA graphs off" in messages[-1]
+
+
+@pytest.mark.skipif(not getattr(inductor, "use_fast_triton_launcher", 0), reason="none")
+@pytest.mark.only_on("cpu")
+def test_inductors_fast_launcher_is_off_whatever_the_backend(device):
+    set_limit(MIB)
+    torch.compile(torch.sin, backend="aot_eager")(torch.ones(1))
+    assert not inductor.use_fast_triton_launcher
 
 
 @pytest.mark.only_on("cpu")

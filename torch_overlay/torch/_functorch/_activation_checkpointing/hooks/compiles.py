@@ -34,6 +34,8 @@ def joining_the_step(
     module: object, fake_args: Sequence[object]
 ) -> Iterator[StepRequest | None]:
     """AOTAutograd compiles a graph inside this."""
+    from torch._inductor import config as inductor_config
+
     if (session := sessions.current()) is None:
         yield None
         return
@@ -56,6 +58,10 @@ def joining_the_step(
         # decides that at a graph's first backward, but the first backward of a
         # recompile, or of a cached compile, says nothing of the later ones.
         settings.update(donated_buffer=False)
+        # This launcher takes addresses unseen. The setting is read at a kernel's first
+        # launch, so it has to stay off.
+        if hasattr(inductor_config, "use_fast_triton_launcher"):
+            inductor_config.use_fast_triton_launcher = False
         if CompileContext.current_compile_id():
             settings.update(_ANY_LIMIT)
             step.clock.start()

@@ -26,7 +26,7 @@ def _before_writes(pagers: Pagers, tensors: list[Any]) -> None:
 def _compile(
     pagers: Pagers, original: Any, backend: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Turn off CUDA graphs and the fast launcher, which take addresses unseen."""
+    """Turn off CUDA graphs, which take addresses unseen."""
     from torch._inductor import config
 
     if pagers.policy.limit is None:
@@ -36,9 +36,6 @@ def _compile(
             "step_memory_limit turned Inductor's CUDA graphs off, since they keep "
             "tensors in a pool of their own, where nothing can move."
         )
-    # This setting is read at a kernel's first launch, so it has to stay off.
-    if hasattr(config, "use_fast_triton_launcher"):
-        config.use_fast_triton_launcher = False
     backend = copy.copy(backend)
     backend.config = {**backend.config, "triton.cudagraphs": False}
     return original(backend, *args, **kwargs)
