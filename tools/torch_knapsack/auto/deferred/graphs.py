@@ -23,7 +23,7 @@ from torch.nn import functional
 
 from ..process import Autocast, pager_of
 from .origins import has_no_room
-from .tensor import Deferred
+from .tensor import Deferred, graph_inputs
 
 
 # What a model does to its logits before it returns them. Autocast ignores these.
@@ -41,6 +41,7 @@ _METHODS = {
 # A head is this many times as wide as its input, or wider at all and this wide.
 _WIDENING, _VOCABULARY = 4, 8192
 _FUNCTIONS = {operator.getitem, operator.mul, operator.truediv, torch.tanh}
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def _version(tensor: Tensor) -> int:
@@ -131,6 +132,22 @@ def _most_bytes(module: GraphModule) -> int:
     return 2 * sum(n if isinstance(n, int) else n.node.hint or 0 for n in sizes)
 
 
+def _may_change(module: GraphModule, tensors: list[Tensor]) -> bool:
+    """Whether the graph may write to their memory, be it through ``.data``."""
+
+    def is_a_write(user: Node) -> bool:  # not all of these raise a version
+        name = getattr(user.target, "__name__", str(user.target))
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        return user.op != "output" and (is_in_place or _value(user) is None)
+
+    return any(
+        _version(value) or any(map(is_a_write, node.users))
+        for node in module.graph.nodes
+        if isinstance(value := _value(node), Tensor)
+        if any(_is_alias(value, tensor) for tensor in tensors)
+    )
+
+
 def _tail_of(module: GraphModule) -> _Tail | None:
     outputs: Any = module.graph.output_node().args[0]
     if not isinstance(outputs, tuple | list) or not all(
@@ -142,35 +159,40 @@ def _tail_of(module: GraphModule) -> _Tail | None:
         _value(n) for n in outputs if n not in ops and isinstance(_value(n), Tensor)
     ]
     operands = [_value(op.args[0]) for op in ops if op.target is functional.linear]
-    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-    if not ops or any(is_alias(_value(op), t) for op in ops for t in kept):
+    if not ops or any(_is_alias(_value(op), t) for op in ops for t in kept):
         return None
     pager = pager_of(_value(ops[0]).device)
     if pager is None or not has_no_room(pager, _most_bytes(module)):
         return None
     # The head's input is read after the graph, too.
-    return None if any(map(_version, operands)) else _Tail(module, ops)
+    is_changed = _may_change(module, [*operands, *map(_value, ops)])
+    return None if is_changed else _Tail(module, ops)
 
 
 @functools.cache
 def install() -> None:
-    call_user_compiler, wrap = OutputGraph.call_user_compiler, VariableBuilder._wrap
+    call_user_compiler, wrap = OutputGraph.call_user_compiler, VariableBuilder.__call__
 
     def compile_graph(self: Any, module: GraphModule, *rest: Any) -> Callable[..., Any]:
         tail = None if self.export else _tail_of(module)
+        has_deferred_inputs = bool(graph_inputs.views)
         compiled = call_user_compiler(self, module, *rest)
-        if tail is None:
-            return compiled
-        return lambda *args: tail.run(args, compiled(*args))
+
+        def run(*args: Any) -> Any:
+            graph_inputs.release()
+            results = compiled(*args)
+            return results if tail is None else tail.run(args, results)
+
+        return run if tail or has_deferred_inputs else compiled
 
     def wrap_input(self: Any, value: object) -> Any:
         """Have Dynamo read a deferred input, so that a graph gets ordinary values."""
         if type(value) is not Deferred:
             return wrap(self, value)
         install_guard(self.source.make_guard(GuardBuilder.TYPE_MATCH))
-        return VariableBuilder(self.tx, AttrSource(self.source, "ordinary"))(
-            value.ordinary
+        return VariableBuilder(self.tx, AttrSource(self.source, "graph_input"))(
+            value.graph_input
         )
 
     OutputGraph.call_user_compiler = compile_graph  # type: ignore[method-assign, assignment]
-    VariableBuilder._wrap = wrap_input  # type: ignore[method-assign]
+    VariableBuilder.__call__ = wrap_input  # type: ignore[method-assign]

@@ -33,8 +33,7 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _set_data(original: Callable[..., None], tensor: Tensor, new: Tensor) -> None:
     # A deferred target is read first, or else its recipe would hide the new values.
-    if with_values(tensor) is not tensor:
-        vars(tensor).pop("_stand_in", None)
+    with_values(tensor)
     original(tensor, with_values(new))
 
 

@@ -149,6 +149,7 @@ def narrowed(value: Value, dim: int, span: range) -> Value | None:
         for (step, own), way in route.ways.items():
             operands = list(map(operand_of, step.operands, way.operands))
             op, args, kwargs = sliced_call(step, way, span, operands)
-            parts[step, own] = Step.of(op, step.device, *args, **kwargs).step
+            with step.settings.restored():
+                parts[step, own] = Step.of(op, step.device, *args, **kwargs).step
             parts[step, own].seed = step.seed
     return operand_of(value, cut)  # type: ignore[return-value]

@@ -182,10 +182,11 @@ def run_in_slices(
             left, parts = uses.copy(), dict[Any, list[Tensor]]()
             for step, part, way in work:
                 operands = list(map(operand_of, step.operands, way.operands))
-                if part is step:
-                    deliver(step, way, operands)
-                else:
-                    parts[part] = _run_slice(step, way, span, operands)
+                with step.settings.restored():
+                    if part is step:
+                        deliver(step, way, operands)
+                    else:
+                        parts[part] = _run_slice(step, way, span, operands)
                 del operands
     for (sink, index), total in sums.items():
         if total is not outs[sink][index]:
@@ -204,7 +205,8 @@ def run_whole(steps: list[Step], known: dict[Value, Tensor]) -> list[Tensor]:
 
     for step in steps:
         args, kwargs = step.arguments(map(operand_of, step.operands))
-        results = pytree.tree_leaves(step.op(*args, **kwargs))
+        with step.settings.restored():
+            results = pytree.tree_leaves(step.op(*args, **kwargs))
         known.update((Value(step, index), r) for index, r in enumerate(results))
         del args, kwargs
     return results

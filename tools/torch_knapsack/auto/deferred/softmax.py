@@ -59,5 +59,5 @@ def taken_apart(sinks: list[Step]) -> list[Step]:
         elif operands != step.operands:
             args, kwargs = step.arguments(operands)
             step.apart = Step(step.op, args, kwargs, step.form, step.device)
-            step.apart.counts = step.counts
+            step.apart.counts, step.apart.settings = step.counts, step.settings
     return [sink.apart or sink for sink in sinks]

@@ -14,6 +14,10 @@ from torch._functorch._activation_checkpointing.units.tape.buffers import (
     copy_of,
     layout_of,
 )
+from torch._functorch._activation_checkpointing.units.tape.settings import (
+    Chosen,
+    settings_for,
+)
 from torch.utils import _pytree as pytree
 
 from ..process import pager_of
@@ -144,7 +148,8 @@ def _new_form(op: Any, args: Any, kwargs: dict[str, Any]) -> Form | None:
 
 def form_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Form | None:
     """The shapes of a call's results; None if they depend on the operands' values."""
-    if (key := (op, _key(args), _key(tuple(kwargs.items())))) not in _forms:
+    key = op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype()
+    if key not in _forms:
         if len(_forms) > _MOST_FORMS:
             _forms.clear()
         _forms[key] = _new_form(op, args, kwargs)
@@ -169,6 +174,9 @@ class Step:
     ) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.form, self.device = form, device
+        # Such as TF32 and the default dtype, which the script may change meanwhile.
+        is_cpu = device.type == "cpu"
+        self.settings = Chosen(settings_for(is_cpu, facts_of(op).rereads, True))
         # Its results that ``running`` keeps, and its cuts in each ``ties.Grid``.
         self.kept: dict[int, Tensor] = {}
         self.grids: dict[Any, set[Any]] = {}

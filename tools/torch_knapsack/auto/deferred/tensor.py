@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch._C import TensorBase
 from torch._functorch._activation_checkpointing.memory.mode import hidden_from_dynamo
 from torch._functorch._activation_checkpointing.memory.ops import is_custom, tensors_in
 from torch._functorch._activation_checkpointing.units.tape.buffers import layout_of
+from torch._guards import CompileContext
 from torch.utils import _pytree as pytree
 
 from .contents import Contents, View
@@ -27,15 +29,21 @@ _ON_ITS_MEMORY = (
 )
 
 
-class _Ordinary(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Deferred) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor.alias()
+class _GraphInputs(threading.local):
+    """Keeps the views that ``graph_input`` returns, until the script goes on.
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
-        return gradient
+    A tensor cannot keep its own view, since that cycle would never be collected.
+    """
+
+    def __init__(self) -> None:
+        self.views: dict[int, tuple[Deferred, Tensor]] = {}
+
+    def release(self) -> None:
+        if CompileContext.try_get() is None:
+            self.views.clear()
+
+
+graph_inputs = _GraphInputs()
 
 
 def _on_its_memory(name: str) -> Callable[..., Any]:
@@ -52,12 +60,10 @@ class Deferred(Tensor):
 
     contents: Contents
     view_ops: View
-    # The ordinary tensor that ``ordinary`` has returned, with its ``grad_fn`` and this
-    # tensor's at that time. A change in either shows an edit in place.
-    _stand_in: tuple[Tensor, object, object] | None = None
 
     @staticmethod
     def of(contents: Contents, view_ops: View, meta: Tensor) -> Deferred:
+        graph_inputs.release()
         self = Tensor._make_wrapper_subclass(
             Deferred,
             meta.shape,
@@ -92,28 +98,26 @@ class Deferred(Tensor):
 
     @property
     def ordinary(self) -> Tensor:
-        """Read it. Returns an ordinary tensor on its memory, with its history."""
-        if not self.requires_grad:
-            return self.alias()
-        if (current := self._current()) is not self:
-            return current
-        if self._stand_in is not None and self._stand_in[2] is self.grad_fn:
-            return self._stand_in[0]
-        with torch.inference_mode(False), torch.enable_grad():
-            tensor = _Ordinary.apply(self)
-        if not self.is_leaf:  # or its history would keep both alive for good
-            self._stand_in = tensor, tensor.grad_fn, self.grad_fn
-        return tensor
+        """Read it. Returns an ordinary view of it, which shares its history."""
+        self.contents.read()
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch.inference_mode(self.is_inference()),
+            torch.enable_grad(),
+        ):
+            return torch.ops.aten.alias.default(self)
 
-    def _current(self) -> Tensor:
-        """Itself, or its stand-in if a compiled graph has changed that in place."""
-        if self._stand_in and self._stand_in[0].grad_fn is not self._stand_in[1]:
-            return self._stand_in[0]
-        return self
+    @property
+    def graph_input(self) -> Tensor:
+        """``ordinary``, as the same object for all of Dynamo's guards on one call."""
+        if id(self) not in graph_inputs.views:
+            graph_inputs.views[id(self)] = self, self.ordinary
+        return graph_inputs.views[id(self)][1]
 
     def _detached(self) -> Tensor:
         tensor = self.alias().requires_grad_(self.requires_grad)
-        own = "contents", "view_ops", "_stand_in"
+        own = "contents", "view_ops"
         vars(tensor).update((k, v) for k, v in vars(self).items() if k not in own)
         return tensor
 
@@ -168,6 +172,7 @@ class Deferred(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        graph_inputs.release()
         given = tensors_in((*args, *(kwargs := kwargs or {}).values()))
         deferred = [tensor for tensor in given if type(tensor) is Deferred]
         if is_custom(function):  # its kernel may run above autograd, and pass no mode
@@ -178,8 +183,6 @@ class Deferred(Tensor):
             args, kwargs = pytree.tree_map(ordinary, (args, kwargs))
             return function(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            if any(tensor._current() is not tensor for tensor in deferred):
-                args, kwargs = pytree.tree_map(current, (args, kwargs))
             return function(*args, **kwargs)
 
 
@@ -203,10 +206,6 @@ def expanded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return tensor.expand(shape)
     op = torch.ops.aten.expand.default
     return deferred_results(Step.of(op, tensor.device, Leaf(tensor), shape).step)
-
-
-def current(value: Any) -> Any:
-    return value._current() if type(value) is Deferred else value
 
 
 def ordinary(value: Any) -> Any:

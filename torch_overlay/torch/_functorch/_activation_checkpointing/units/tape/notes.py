@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from torch._ops import OpOverload
 from ...memory.generators import draws, GeneratorState
 from ...memory.ops import facts_of
 from .buffers import Buffer, Layout, View
+from .settings import Chosen, Setting, settings_for
 
 
 # These keep state of their own, or make the host wait for a small result.
@@ -23,71 +23,8 @@ _UNORDERED = re.compile(
     r"index_(add|put|reduce|copy)|scatter|::put|cum(sum|prod)|bincount|histc|unpool"
     r"|segment_reduce|embedding_bag|median|kthvalue|_backward"
 )
-_CUDA_FLAGS = (
-    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
-    "cublas_allow_fp16_accumulation",
-    "cublas_allow_fp16_reduced_precision_reduction",
-    "cublas_allow_bf16_reduced_precision_reduction",
-)
-# These have a choice of precision, such as TF32.
-_PRECISE = "matmul", "conv"
 _BLANK = re.compile(r"::(new_)?empty")
 _OVERWRITES = re.compile(r"::(fill|zero|copy|bernoulli|uniform|normal|exponential)_$")
-
-
-class Setting(NamedTuple):
-    """Something outside an op's arguments that its result depends on."""
-
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-
-
-def _flag(name: str) -> Setting:
-    def set_flag(value: Any) -> None:
-        values = value if isinstance(value, tuple) else (value,)
-        getattr(torch._C, f"_set_{name}")(*values)
-
-    return Setting(getattr(torch._C, f"_get_{name}"), set_flag)
-
-
-def _precision(backend: str, op: str) -> Setting:
-    get = functools.partial(torch._C._get_fp32_precision_getter, backend, op)
-
-    def set_precision(value: str) -> None:
-        # An op goes on inheriting its backend's precision, if that gives the value.
-        torch._C._set_fp32_precision_setter(backend, op, "none")
-        if get() != value:
-            torch._C._set_fp32_precision_setter(backend, op, value)
-
-    return Setting(get, set_precision)
-
-
-def _set_deterministic(is_on: bool) -> None:
-    warns = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(is_on, warn_only=warns)
-
-
-def _flushes_denormals() -> bool:
-    # PyTorch has no getter for this, but it holds for Python's own arithmetic too.
-    return sys.float_info.min / 2 == 0
-
-
-@functools.cache
-def _settings(is_cpu: bool, calls_a_library: bool, is_unordered: bool) -> list[Setting]:
-    """The settings that decide such an op's bits. A script may change them at will."""
-    settings = [Setting(torch.get_default_dtype, torch.set_default_dtype)]
-    if is_cpu:
-        threads = Setting(torch.get_num_threads, torch.set_num_threads)
-        denormals = Setting(_flushes_denormals, torch.set_flush_denormal)
-        settings += threads, denormals, _flag("mkldnn_enabled")
-    if is_unordered:
-        is_on = torch.are_deterministic_algorithms_enabled
-        settings.append(Setting(is_on, _set_deterministic))
-    if calls_a_library:
-        flags = ("nnpack_enabled",) if is_cpu else _CUDA_FLAGS
-        library = "mkldnn" if is_cpu else "cuda"
-        settings += [*map(_flag, flags), *(_precision(library, op) for op in _PRECISE)]
-    return settings
 
 
 class Traits(NamedTuple):
@@ -108,10 +45,9 @@ def traits_of(op: Any, device_type: str) -> Traits | None:
     is_unordered = bool(_UNORDERED.search(name))
     if (is_unordered and not is_cpu) or facts.is_foreach or _NEVER.search(name):
         return None
-    # A replay runs with autocast off, which would change such an op's matmuls.
-    if facts.calls_matmuls or torch.Tag.nondeterministic_bitwise in op.tags:
+    if torch.Tag.nondeterministic_bitwise in op.tags:
         return None
-    settings = _settings(is_cpu, facts.rereads, is_unordered)
+    settings = settings_for(is_cpu, facts.rereads, is_unordered)
     return Traits(bool(_BLANK.search(name)), bool(_OVERWRITES.search(name)), settings)
 
 
@@ -139,7 +75,7 @@ class Result(NamedTuple):
 class Note:
     __slots__ = (
         *("op", "values", "names", "operands", "written", "results", "number"),
-        *("_settings", "_chosen", "_rewind", "_read"),
+        *("_chosen", "_rewind", "_read"),
     )
 
     def __init__(
@@ -154,8 +90,7 @@ class Note:
         self.operands: list[View] = []
         self.written: list[Buffer] = []
         self.results: list[Result] = []
-        self._settings = traits.settings
-        self._chosen = [setting.get() for setting in self._settings]
+        self._chosen = Chosen(traits.settings)
         self._rewind: GeneratorState | None = None
 
     def count_reads(self) -> None:
@@ -178,11 +113,7 @@ class Note:
 
     @contextlib.contextmanager
     def as_it_first_ran(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            for setting, chosen in zip(self._settings, self._chosen):
-                if (now := setting.get()) != chosen:
-                    undo.callback(setting.set, now)
-                    setting.set(chosen)
+        with self._chosen.restored(), contextlib.ExitStack() as undo:
             if self._rewind is not None:
                 undo.enter_context(draws)
                 undo.callback(self._rewind.current().restore)

@@ -1,0 +1,95 @@
+"""A deferred tensor meets compiled code, other subclasses, and changed settings."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from driving import lines_if_all_is_the_same
+from loops import MIB
+from torch import nn
+from torch._dynamo.utils import counters
+
+
+pytestmark = pytest.mark.only_on("cpu")
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+def by_two_names(head, x):
+    scores = head(x)
+    return compiled(lambda one, kept: one * kept["it"])(scores, {"it": scores})
+
+
+def two_with_no_gradient(head, x):
+    run = compiled(lambda one, other: (one * other).mean())
+    with torch.no_grad():
+        means = [run(head(x + step), head(x - step)) for step in range(12)]
+    assert counters["stats"]["unique_graphs"] == 1
+    return head(x) * sum(means) / 100
+
+
+def with_a_view_edited_by_a_graph(head, x):
+    compiled(lambda part: part.div_(0.5))((scores := head(x))[:-1])
+    return scores
+
+
+class Mask(torch.Tensor):
+    pass
+
+
+def with_a_view_edited_beside_a_subclass(head, x):
+    mask = (torch.rand(514, 1001) > 0.5).as_subclass(Mask)
+    (scores := head(x))[:-1].masked_fill_(mask, 0)
+    return scores
+
+
+def given_its_first_gradient_by_a_graph(head, x):
+    with torch.no_grad():
+        scores = head(x)
+    compiled(lambda scores: scores.add_(head.bias))(scores)
+    return scores + head.weight.sum()
+
+
+def edited_through_data_inside_a_graph(head, x):
+    def model(x):
+        (scores := head(x.tanh())).data[:, 500:] = -9
+        return scores
+
+    return compiled(model)(x)
+
+
+def read_under_another_default_dtype(head, x):
+    tenths = (head(x) > 0) * 0.1
+    total = tenths @ torch.ones(1001, 1001)
+    torch.set_default_dtype(torch.float64)
+    assert ((head(x) > 0) * 0.1).sum(1).dtype == torch.float64
+    mean = total.mean()
+    torch.set_default_dtype(torch.float32)
+    return head(x) * mean / 50
+
+
+@pytest.mark.parametrize(
+    "scores_of",
+    [
+        by_two_names,
+        two_with_no_gradient,
+        with_a_view_edited_by_a_graph,
+        with_a_view_edited_beside_a_subclass,
+        given_its_first_gradient_by_a_graph,
+        edited_through_data_inside_a_graph,
+        read_under_another_default_dtype,
+    ],
+)
+def test_the_loss_and_the_gradients_are_the_same(device, scores_of):
+    def script():
+        torch._dynamo.reset()
+        counters.clear()
+        head, x = nn.Linear(16, 1001), torch.randn(515, 16)
+        kinds.append(type(head(x)))
+        (loss := F.cross_entropy(scores_of(head, x), torch.arange(515))).backward()
+        return loss, head.weight.grad, head.bias.grad
+
+    kinds = []
+    lines_if_all_is_the_same(script, MIB)
+    assert kinds[0] is torch.Tensor is not kinds[1]
