@@ -1,6 +1,7 @@
 """PyTorch's own samples of each op, under the pager's mode and with no room at all."""
 
 import contextlib
+import functools
 import itertools
 import math
 
@@ -25,7 +26,7 @@ UNSTEADY = ("empty", "new_empty", "linalg.lstsq", "nn.functional.soft_margin_los
 # In each of these, the mode or the ``out=`` form has once changed a result.
 FEW = (
     *("fft.fft", "cholesky", "ldexp", "take_along_dim", "sgn", "std", "addmm", "cat"),
-    "linalg.pinv",
+    *("linalg.pinv", "pinverse", "cdist"),
     *(
         f"nn.functional.{name}"
         for name in ("rrelu", "bilinear", "binary_cross_entropy")
@@ -83,6 +84,7 @@ def test_values_gradients_and_strides_are_the_same(device, names):
             (torch.float32, contextlib.nullcontext),
             (torch.complex64, contextlib.nullcontext),
             (torch.float32, inference_under_autocast),
+            (torch.float32, functools.partial(torch.autocast, "cpu", torch.bfloat16)),
         ],
     ):
         is_left_out = {op.name, op.full_name} & {*OTHER_FORMULAS} or op.name.startswith(
@@ -100,6 +102,44 @@ def test_values_gradients_and_strides_are_the_same(device, names):
         wrong = {op.name for op, *call, want in cases if outcome(op, *call) != want}
         assert not wrong, wrong
         config.step_memory_limit = None
+
+
+def encoded(x):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    with torch.no_grad():
+        return layer(x.bfloat16()), layer(x), layer.self_attn(x, x, x)[0]
+
+
+def sampled(x):
+    grid = torch.nn.functional.affine_grid(x[:, :2, :3], (4, 1, 9, 9), False)
+    return grid, torch.sparse.mm(torch.eye(6).to_sparse(), x[0])
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize(
+    "run", [encoded, sampled, "compiled"], ids=["encoder", "grid", "compiled"]
+)
+def test_autocast_acts_inside_kernels_that_the_samples_lack(device, run):
+    def script():
+        torch.manual_seed(0)
+        torch._dynamo.reset()
+        x = torch.randn(4, 6, 8, requires_grad=True)
+        with torch.autocast("cpu", torch.bfloat16):
+            results = call(x)
+        return [t.dtype for t in results], snapshot([t.float() for t in results])
+
+    def traced(x):
+        grid = torch.nn.functional.affine_grid(x[:, :2, :3], (4, 1, 9, 9), False)
+        return (
+            grid,
+            torch.linalg.pinv(x),
+            torch.bilinear(x[0], x[1], x[:, :4].repeat(1, 2, 1)),
+        )
+
+    call = torch.compile(traced, backend="aot_eager") if run == "compiled" else run
+    want = script()
+    set_limit("1GiB")
+    assert script() == want
 
 
 class Around(torch.nn.Module):

@@ -79,6 +79,7 @@ PAGER = (
     "pages link",
     "addresses allocator clock ledger",
     "copies limits ops",
+    "autocast",
     "kernels pager",
     "overflow",
     "calls",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch._activation_checkpointing.graphs.autograd_nodes import in_backward
+from torch._functorch._activation_checkpointing.memory.autocast import autocasts_inside
 from torch._functorch._activation_checkpointing.memory.ledger import is_dense
 from torch._functorch._activation_checkpointing.memory.ops import (
     facts_of,
@@ -75,6 +76,8 @@ def step_of(
     """The op as a step; None if it has no slices. Large operands are on ``device``."""
     facts, counts = facts_of(op), None
     if not facts.is_aten or facts.is_seeded or op._schema.is_mutable or facts.written:
+        return None
+    if autocasts_inside(op):  # a recipe runs with autocast off
         return None
     # In 16 bits, a layer norm's statistics have the type that its meta kernel gives
     # them only on CUDA.

@@ -12,10 +12,10 @@ from torch._ops import OpOverload
 from torch.accelerator._peaks import peak_of
 
 from ..kernels.cpu_events import cpu_peak_of
+from .autocast import AUTOCASTS, autocasts_inside
 from .ops import backend_key, Facts, facts_of, has_kernel
 
 
-aten = torch.ops.aten
 _LAZY_VIEWS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 # In the dispatcher's order of preference.
 _COMPOSITES = (
@@ -23,9 +23,6 @@ _COMPOSITES = (
     DispatchKey.CompositeExplicitAutograd,
     DispatchKey.CompositeImplicitAutograd,
 )
-_AUTOCASTS = [
-    key for name, key in DispatchKey.__members__.items() if "Autocast" in name
-]
 
 
 @functools.cache
@@ -37,10 +34,8 @@ def _keys_inside(op: OpOverload) -> tuple[list[DispatchKey], list[DispatchKey] |
         op, DispatchKey.ADInplaceOrView
     ):
         always.append(DispatchKey.ADInplaceOrView)
-    if op is aten._trilinear.default:  # it runs on behalf of ``bilinear``
-        op = aten.bilinear.default
-    inherited = [key for key in _AUTOCASTS if not has_kernel(op, key)]
-    return always, inherited if calls_ops or facts.calls_matmuls else None
+    inherited = [key for key in AUTOCASTS if not has_kernel(op, key)]
+    return always, inherited if calls_ops else None
 
 
 @contextlib.contextmanager
@@ -52,6 +47,7 @@ def as_without_a_mode(op: OpOverload) -> Iterator[None]:
     would leave its tensors' versions as they were.
     """
     keys, inherited = _keys_inside(op)
+    keys = [*keys, *autocasts_inside(op)]
     include = torch._C._dispatch_tls_local_include_set()
     exclude = torch._C._dispatch_tls_local_exclude_set()
     with contextlib.ExitStack() as stack:
@@ -88,7 +84,7 @@ def run_plainly(
 ) -> Any:
     """Run ``op`` on its ``tensors``. No mode sees the ops that its kernel calls."""
     is_complex = facts.is_aten and any(map(torch.Tensor.is_complex, tensors))
-    calls_ops = facts.is_custom or facts.is_composite or facts.calls_matmuls
+    calls_ops = facts.is_custom or facts.is_composite or autocasts_inside(op)
     if not (calls_ops or facts.is_foreach or is_complex):
         return op(*args, **kwargs)
     with as_without_a_mode(op):

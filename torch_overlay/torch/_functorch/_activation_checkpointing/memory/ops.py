@@ -30,8 +30,6 @@ _REREADING = re.compile(
 _HUNGRY = re.compile(
     r"conv|logsumexp|sort|median|quantile|unique|cdist|euclidean|linalg|fft|rnn|lstm"
 )
-# These may call matmuls, which autocast then casts.
-_CALLS_MATMULS = re.compile(r"::_trilinear|::linalg_(?!vector_norm|cross)")
 _KEEPS_ADDRESSES = re.compile(r"c10d|symm_mem|_sparse_\w*tensor")
 _RESIZES = re.compile(r"resize|::set_$|fused_moving_avg")
 # These write their running statistics, though their schemas do not say so.
@@ -50,8 +48,6 @@ class Facts(NamedTuple):
     is_custom: bool = False
     # Whether its kernel only calls other ops. The mode meets these in inference mode.
     is_composite: bool = False
-    # Whether autocast may act inside its kernel, though it is not a composite.
-    calls_matmuls: bool = False
     is_pointwise: bool = False
     is_foreach: bool = False
     # Whether it may draw random numbers, and whether it is known to.
@@ -118,7 +114,6 @@ def facts_of(op: Any) -> Facts:
         is_aten=op.namespace == "aten",
         is_custom=is_own,
         is_composite=is_composite,
-        calls_matmuls=bool(_CALLS_MATMULS.search(name)),
         is_pointwise=torch.Tag.pointwise in op.tags,
         is_foreach=name.startswith("aten::_foreach_"),
         is_random=is_own

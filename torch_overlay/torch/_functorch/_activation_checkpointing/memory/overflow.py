@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from ..warn import warn_once
+from .autocast import autocasts_inside
 from .kernels import run_under
 from .ops import backend_key, facts_of, has_kernel, on_meta, tensors_in
 from .pager import Pager, this_thread
@@ -40,8 +41,7 @@ def _out_form(op: OpOverload) -> tuple[OpOverload, list[str]] | None:
 
     # Only these are sure to give the same strides and values in both forms.
     is_structured = has_kernel(op, DispatchKey.CompositeExplicitAutogradNonFunctional)
-    is_alike = is_structured or facts_of(op).is_pointwise or op in _ALIKE_WITH_OUT
-    if not is_alike or facts_of(op).calls_matmuls:
+    if not (is_structured or facts_of(op).is_pointwise or op in _ALIKE_WITH_OUT):
         return None
     packet, results = op.overloadpacket, [str(r.type) for r in op._schema.returns]
     for other in (getattr(packet, name) for name in packet.overloads()):
@@ -91,7 +91,8 @@ def run_into_host(
     if op in _ALLOCATIONS:
         return _evicted_like(pager, on_meta(op, args, kwargs)[0])
     before = _running.ops
-    form = None if op in _running.ops else _out_form(op)
+    # Under autocast, a result may have another type than its meta kernel gives it.
+    form = None if op in before or autocasts_inside(op) else _out_form(op)
     results = _meta_results(op, args, kwargs) if form else []
     if form and len(results) == len(form[1]):
         # Given an empty tensor, the kernel picks the strides that it always does.

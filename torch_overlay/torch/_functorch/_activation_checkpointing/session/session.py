@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..graphs.autograd_nodes import in_backward
 from ..memory.addresses import leases
+from ..memory.autocast import noting_autocast
 from ..memory.errors import HostFullError, StepLimitError
 from ..memory.generators import draws
 from ..memory.host import MappedFiles
@@ -133,6 +134,7 @@ class Session:
         Unseen(self.pagers, self.mode).install(undo)
         watch_inductor(self.pagers, undo)
         watch_extensions(undo)
+        undo.enter_context(noting_autocast(hidden_from_dynamo))
         undo.enter_context(listed(nn.modules.module._call_wrappers, self._call_module))
         taping, guides = Taping(self.pagers), Guides()
         undo.enter_context(listed(nn.modules.module._call_wrappers, taping.call))

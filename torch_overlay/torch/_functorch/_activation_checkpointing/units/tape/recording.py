@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ...memory.autocast import autocasts_inside
 from ...memory.errors import is_out_of_memory
 from ...memory.ledger import storage_of
 from ...memory.link import bytes_in
@@ -172,6 +173,7 @@ class Recording:
         """Run an op through ``call``, and note it if it can be replayed."""
         note, traits = None, traits_of(op, pager.device.type)
         is_wanted = pager is self.pager and len(self.notes) < _MOST_NOTES
+        is_wanted &= not autocasts_inside(op)  # a replay has autocast off
         if traits is not None and is_wanted and torch.is_grad_enabled():
             note = self._note(op, facts, traits, args, kwargs)
         written: list[Any] = [buffer.page for buffer in note.written] if note else []
