@@ -59,6 +59,35 @@ def edited_through_data_inside_a_graph(head, x):
     return compiled(model)(x)
 
 
+def with_a_hook_from_compiled_code(head, x):
+    def doubled(scores):
+        scores.register_hook(lambda gradient: gradient * 3)
+        return scores * 2
+
+    return compiled(doubled)(scores := head(x)) + scores
+
+
+def with_attributes_that_compiled_code_uses(head, x):
+    def scaled(scores):
+        scores.after = 3
+        return scores, scores * scores.before
+
+    (scores := head(x)).before = 0.5
+    same, result = compiled(scaled)(scores)
+    assert same is scores
+    return result * scores.after
+
+
+def changed_at_a_graph_break(head, x):
+    def total(scores):
+        return (scores.unsqueeze_(0).requires_grad_() * 2).sum()
+
+    with torch.no_grad():
+        scores = head(x)
+    torch.compile(total, backend="aot_eager")(scores).backward()
+    return head(x) * scores.grad[0] / scores.dim()
+
+
 def read_under_another_default_dtype(head, x):
     tenths = (head(x) > 0) * 0.1
     total = tenths @ torch.ones(1001, 1001)
@@ -78,6 +107,9 @@ def read_under_another_default_dtype(head, x):
         with_a_view_edited_beside_a_subclass,
         given_its_first_gradient_by_a_graph,
         edited_through_data_inside_a_graph,
+        with_a_hook_from_compiled_code,
+        with_attributes_that_compiled_code_uses,
+        changed_at_a_graph_break,
         read_under_another_default_dtype,
     ],
 )

@@ -190,9 +190,15 @@ def install() -> None:
         if type(value) is not Deferred:
             return wrap(self, value)
         install_guard(self.source.make_guard(GuardBuilder.TYPE_MATCH))
-        return VariableBuilder(self.tx, AttrSource(self.source, "graph_input"))(
-            value.graph_input
-        )
+        view = value.graph_input
+        if view in self.tx.output.side_effects:  # it has come by another name
+            return wrap(self, view)
+        source = AttrSource(self.source, "graph_input")
+        variable = wrap(VariableBuilder(self.tx, source), view)
+        # Only the graph gets the view. Hooks, attributes and the code after a graph
+        # break go by this source, to the script's own tensor.
+        variable.source = self.source
+        return variable
 
     OutputGraph.call_user_compiler = compile_graph  # type: ignore[method-assign, assignment]
     VariableBuilder.__call__ = wrap_input  # type: ignore[method-assign]

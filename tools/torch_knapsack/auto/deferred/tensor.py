@@ -109,6 +109,7 @@ class Deferred(Tensor):
             return torch.ops.aten.alias.default(self)
 
     @property
+    @hidden_from_dynamo
     def graph_input(self) -> Tensor:
         """``ordinary``, as the same object for all of Dynamo's guards on one call."""
         if id(self) not in graph_inputs.views:
