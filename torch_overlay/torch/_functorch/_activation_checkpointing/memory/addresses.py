@@ -139,10 +139,10 @@ def end_stale_leases() -> None:
         if rows := [row for row in list(held.items()) if row[1].entry is not None]:
             frame, running = sys._current_frames().get(thread), set()
             while frame is not None:
-                running.add(frame.f_code)
+                running.add(id(frame.f_code))  # what Dynamo generates may not hash
                 frame = frame.f_back
             for key, lease in rows:
-                if lease.entry not in running and held.get(key) is lease:
+                if id(lease.entry) not in running and held.get(key) is lease:
                     del held[key]
 
 
