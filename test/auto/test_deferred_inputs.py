@@ -88,6 +88,34 @@ def changed_at_a_graph_break(head, x):
     return head(x) * scores.grad[0] / scores.dim()
 
 
+def with_data_assigned_by_a_graph(head, x):
+    def doubled(scores):
+        scores.data = scores.data.clamp(-0.3, 0.3)
+        return scores * 2
+
+    return compiled(doubled)(scores := head(x)) + scores
+
+
+def marked_as_dynamic(head, x):
+    run, total = compiled(lambda scores: scores.tanh().mean()), 0
+    for rows in (500, 501):
+        torch._dynamo.mark_dynamic(scores := head(x[:rows]), 0)
+        total += run(scores)
+    assert counters["stats"]["unique_graphs"] == 1
+    return head(x) * total
+
+
+def beside_a_graphs_unused_output(head, x):
+    mean, _ = compiled(lambda scores: (scores.mean(), scores * 2))(scores := head(x))
+    return scores * mean.exp()
+
+
+def as_an_example_for_export(head, x):
+    example = {"input": head(x)}
+    exported = torch.export.export(nn.Tanh(), (), example, strict=True)
+    return exported.module()(input=head(x))
+
+
 def read_under_another_default_dtype(head, x):
     tenths = (head(x) > 0) * 0.1
     total = tenths @ torch.ones(1001, 1001)
@@ -110,6 +138,10 @@ def read_under_another_default_dtype(head, x):
         with_a_hook_from_compiled_code,
         with_attributes_that_compiled_code_uses,
         changed_at_a_graph_break,
+        with_data_assigned_by_a_graph,
+        marked_as_dynamic,
+        beside_a_graphs_unused_output,
+        as_an_example_for_export,
         read_under_another_default_dtype,
     ],
 )

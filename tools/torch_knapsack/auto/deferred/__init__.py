@@ -24,7 +24,7 @@ Until it is read its storage is empty, so no kernel may get its address.
 
 - Every op comes to ``__torch_dispatch__``, in any thread and under any mode.
 - ``tensor`` overrides the methods that reach the memory, such as ``data_ptr``.
-- ``handing_out`` reads what is passed to a C++ extension, to TorchScript or to DLPack.
+- ``handing_out`` reads what is passed to an extension, TorchScript, export or DLPack.
 - ``gates`` reads a gradient before it reaches a node that is not one of PyTorch's own.
 - ``origins`` starts no recipe inside a kernel, an extension or a compiled graph.
 """

@@ -13,7 +13,7 @@ import torch
 _MARK = "torch_knapsack_gate"
 
 
-def _is_safe(node: Any) -> bool:
+def is_safe(node: Any) -> bool:
     name = type(node).__name__
     is_builtin = getattr(torch._C._functions, name, None) is type(node)
     return is_builtin and name != "AccumulateGrad"
@@ -22,7 +22,7 @@ def _is_safe(node: Any) -> bool:
 def _gate(ordinary: Callable[[Any], Any], gradients: tuple[Any, ...]) -> Any:
     node: Any = torch._C._current_autograd_node()
     node.metadata.pop(_MARK).remove()
-    if not _is_safe(node):
+    if not is_safe(node):
         return tuple(map(ordinary, gradients))
     if any(type(gradient) not in (torch.Tensor, type(None)) for gradient in gradients):
         guard_the_next_nodes(ordinary)  # it may hand a gradient on as it is

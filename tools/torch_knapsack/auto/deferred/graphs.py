@@ -179,8 +179,11 @@ def install() -> None:
         compiled = call_user_compiler(self, module, *rest)
 
         def run(*args: Any) -> Any:
+            inputs = list(graph_inputs.views.values())
             graph_inputs.release()
             results = compiled(*args)
+            for tensor, view in inputs:
+                tensor.follow(view)
             return results if tail is None else tail.run(args, results)
 
         return run if tail or has_deferred_inputs else compiled

@@ -21,14 +21,16 @@ def with_values(value: Any) -> Any:
         items = list(map(with_values, value))
         is_same = all(new is old for new, old in zip(items, value))
         return value if is_same else type(value)(items)
+    if type(value) is dict:
+        items = with_values(given := list(value.values()))
+        return value if items is given else dict(zip(value, items))
     # Until that module has been imported, nothing is deferred.
     module = sys.modules.get(f"{__package__}.tensor")
     return getattr(module, "ordinary", lambda same: same)(value)
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    named = {name: with_values(value) for name, value in kwargs.items()}
-    return function(*with_values(args), **named)
+    return function(*with_values(args), **with_values(kwargs))
 
 
 def _set_data(original: Callable[..., None], tensor: Tensor, new: Tensor) -> None:
@@ -43,6 +45,7 @@ def install(undo: contextlib.ExitStack) -> None:
         # TorchScript's fused kernels are launched on addresses.
         wrapped(torch.ScriptFunction, "__call__", _call),
         wrapped(torch.ScriptMethod, "__call__", _call),
+        wrapped(torch.export, "export", _call),
         wrapped(torch, "to_dlpack", _call),
         wrapped(torch.utils.dlpack, "to_dlpack", _call),
         wrapped(Tensor, "_make_subclass", _call),

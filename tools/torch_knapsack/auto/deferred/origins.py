@@ -19,6 +19,7 @@ from torch._functorch._activation_checkpointing.memory.pages import Kind, phase
 
 from ..process import is_transformed
 from .computing import running
+from .gates import is_safe
 
 
 # A result is worth deferring if it has at least the first number times the elements of
@@ -107,6 +108,10 @@ class Origins:
                 call.op is torch.ops.aten.empty.memory_format and len(call.args[0]) == 1
             )
             return is_flat and call.results > call.pager.limit.size
+        # Autograd makes the zeros for an unused output after the node's gate has run.
+        node = torch._C._current_autograd_node()
+        if call.op is torch.ops.aten.zeros.default and node and not is_safe(node):
+            return False
         # A tensor that is made while a model is built or updated is there to stay.
         is_passing = bool(leases.depth) or self.awaits_backward or in_backward()
         is_passing &= phase.kind is not Kind.OPTIMIZER_STATE

@@ -113,14 +113,25 @@ class Deferred(Tensor):
     def graph_input(self) -> Tensor:
         """``ordinary``, as the same object for all of Dynamo's guards on one call."""
         if id(self) not in graph_inputs.views:
-            graph_inputs.views[id(self)] = self, self.ordinary
+            graph_inputs.views[id(self)] = self, self._with_attributes(self.ordinary)
         return graph_inputs.views[id(self)][1]
 
-    def _detached(self) -> Tensor:
-        tensor = self.alias().requires_grad_(self.requires_grad)
+    @hidden_from_dynamo
+    def follow(self, view: Tensor) -> None:
+        """Take the memory of its ``graph_input``, if a graph has assigned ``.data``."""
+        with torch._C.DisableTorchFunction():
+            own, other = map(TensorBase.untyped_storage, (self, view))
+            if own is not other or layout_of(self) != layout_of(view):
+                self.data = view
+
+    def _with_attributes(self, tensor: Tensor) -> Tensor:
+        """Give ``tensor`` the script's attributes, such as ``mark_dynamic``'s."""
         own = "contents", "view_ops"
         vars(tensor).update((k, v) for k, v in vars(self).items() if k not in own)
         return tensor
+
+    def _detached(self) -> Tensor:
+        return self._with_attributes(self.alias().requires_grad_(self.requires_grad))
 
     def __repr__(self, **kwargs: Any) -> str:  # type: ignore[override]
         return repr(self.snapshot().detach().requires_grad_(self.requires_grad))
