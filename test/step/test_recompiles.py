@@ -160,6 +160,21 @@ def test_a_function_that_recompiles_for_ever_stops_at_dynamos_limit(device):
     assert compiles() == 2
 
 
+@pytest.mark.only_on("cpu")
+def test_a_static_graph_that_we_recompile_as_dynamic_counts_once(device):
+    set_limit(3400 * KIB)
+    torch._dynamo.config.recompile_limit = 3
+    training = Training(device)
+    run = torch.compile(
+        lambda x, name: training.blocks(x).square().mean() * len(name),
+        backend="aot_eager",
+        fullgraph=True,
+    )
+    training.loss = lambda x: run(x, "a") + run(x, "bb") + run(x[1:], "ccc")
+    training.steps(5)
+    assert compiles() > 4
+
+
 def test_a_share_does_not_raise_dynamos_limit(device):
     set_limit(3400 * KIB)
     torch._dynamo.config.recompile_limit = 2

@@ -80,6 +80,27 @@ def test_the_scripts_recompile_limit_counts_only_its_own_recompiles(device):
 
 
 @pytest.mark.only_on("cpu")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript")
+def test_tracing_a_function_with_constants(device):
+    def function(x):
+        return (x * 2 + 0.1) / 3
+
+    set_limit("1GiB")
+    x = torch.randn(3, 3)
+    assert torch.equal(torch.jit.trace(function, torch.ones(3, 3))(x), function(x))
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_compiling_a_function_of_a_jagged_tensor(device, requires_grad):
+    set_limit("1GiB")
+    x = torch.randn(20, 4, requires_grad=requires_grad)
+    jagged = torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 8, 20]))
+    run = torch.compile(lambda rows: rows.tanh().values(), backend="aot_eager")
+    assert torch.equal(run(jagged), x.tanh())
+
+
+@pytest.mark.only_on("cpu")
 def test_compiled_autograd(device):
     def losses(limit):
         torch._dynamo.reset()

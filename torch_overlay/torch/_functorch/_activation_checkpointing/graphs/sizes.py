@@ -123,7 +123,8 @@ class Sizes:
     def _hint(self, symbol: sympy.Symbol) -> int:
         """The larger of the size in this call and the user's hint; 0 for neither."""
         override = getattr(self.shape_env, "var_to_hint_override", {}).get(symbol, 0)
-        return max(int(self.hints.get(symbol, 0)), override) if symbol.is_integer else 0
+        hint = sympy.sympify(self.hints.get(symbol, 0))  # a jagged size is no number
+        return max(int(hint), override) if symbol.is_integer and hint.is_Integer else 0
 
     def upper_bound(self, symbol: sympy.Symbol) -> int | None:
         known = self.shape_env.var_to_range.get(symbol)

@@ -42,6 +42,8 @@ class PlanGuard:
         self._serves_both = False
         # Whether its frame has reached Dynamo's limit on recompiles.
         self.is_final = False
+        # Whether it has ever failed so that another plan would run.
+        self.has_given_way = False
 
     def _has_to_serve_both(self) -> bool:
         """Once true this stays so, since a checkpoint's two runs have to agree."""
@@ -59,7 +61,9 @@ class PlanGuard:
             return self._has_to_serve_both()
         # If nothing may be compiled, any plan is better than an error.
         is_last = self.is_final or self._serves_both or not may_recompile()
-        return self.compile is None or self.compile.is_current or is_last
+        passes = self.compile is None or self.compile.is_current or is_last
+        self.has_given_way |= not passes
+        return passes
 
 
 # Each lives as long as its compiled frame, which may outlast the limit.
@@ -103,7 +107,13 @@ def _count_ours(guards: list[PlanGuard]) -> int:
         is_lacking = plain < hooked or any(
             live[graph, graph.runs_share] < count for graph, count in variants.items()
         )
-    return len(guards) - max(plain, hooked) + is_lacking
+    # Once Dynamo has seen two sizes, a static graph recompiles as a new, dynamic one.
+    replaced = sum(
+        not (c.is_stale or c.has_share or live[c.graph, True])
+        for guard in guards
+        if guard.has_given_way and (c := guard.compile)
+    )
+    return len(guards) - max(plain, hooked) + is_lacking + replaced
 
 
 def _allows_recompile(cache_size: Any, compile_id: Any) -> bool:

@@ -64,7 +64,7 @@ def as_without_a_mode(op: OpOverload) -> Iterator[None]:
 
 
 def with_numbers_as_tensors(
-    places: tuple[int, ...], args: Any, like: torch.Tensor
+    places: tuple[int, ...], args: Any, tensors: list[torch.Tensor]
 ) -> Any:
     """Turn the numbers at ``places`` back into tensors.
 
@@ -74,8 +74,10 @@ def with_numbers_as_tensors(
     args = list(args)
     for place in places:
         if isinstance(number := args[place], (int, float, complex)):
-            dtype = torch.result_type(like, number)
-            args[place] = torch.scalar_tensor(number, dtype=dtype, device=like.device)
+            dtype: Any = type(number)  # PyTorch takes ``float`` for float64
+            device = tensors[0].device if tensors else "cpu"
+            dtype = torch.result_type(tensors[0], number) if tensors else dtype
+            args[place] = torch.scalar_tensor(number, dtype=dtype, device=device)
     return args
 
 

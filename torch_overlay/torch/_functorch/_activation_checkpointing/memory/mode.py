@@ -190,8 +190,8 @@ class PagingMode(TorchDispatchMode):
         self, pagers: Pagers, op: Any, facts: Facts, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         tensors = tensors_in(args)
-        if 0 < len(tensors) < len(facts.takes_no_numbers):
-            args = with_numbers_as_tensors(facts.takes_no_numbers, args, tensors[0])
+        if len(tensors) < len(facts.takes_no_numbers):
+            args = with_numbers_as_tensors(facts.takes_no_numbers, args, tensors)
         if kwargs:
             tensors += tensors_in(kwargs.values())
         device = kwargs.get("device") or CPU
@@ -275,7 +275,11 @@ class PagingMode(TorchDispatchMode):
         if types and not is_traced and not all(map(has_plain_dispatch, types)):
             return NotImplemented  # a subclass turns it into ops on plain tensors
         with torch._C.DisableTorchFunction():
-            if is_traced or pagers is None or (facts := facts_of(op)).is_view:
+            if is_traced or pagers is None:
+                return op(*args, **kwargs)
+            if (facts := facts_of(op)).is_view:
+                if facts.takes_no_numbers and not isinstance(args[0], Tensor):
+                    args = with_numbers_as_tensors(facts.takes_no_numbers, args, [])
                 return op(*args, **kwargs)
             return self._run(pagers, op, facts, args, kwargs)
 

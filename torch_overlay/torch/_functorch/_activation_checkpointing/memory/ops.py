@@ -132,8 +132,7 @@ def facts_of(op: Any) -> Facts:
         takes_no_numbers=tuple(
             place
             for place, argument in enumerate(schema.arguments[:2])
-            if torch.Tag.pointwise in op.tags and str(argument.type) == "Tensor"
-            if not argument.kwarg_only
+            if str(argument.type) == "Tensor" and not argument.kwarg_only
             if not torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
         ),
     )
