@@ -12,7 +12,7 @@ demo: patches $(VENV)/.has-test
 	$(BIN)/torch-knapsack demo
 
 test: patches $(VENV)/.has-test $(VENV)/.has-models
-	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal $(ARGS)
 
 test-releases: patches $(VENV)/.has-test
 	$(BIN)/python tools/check_releases.py $(RELEASES)

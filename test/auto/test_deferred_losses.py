@@ -41,6 +41,7 @@ def start_slicing(limit):
     auto.install()
 
 
+@pytest.mark.slow
 def test_no_large_tensor_is_whole_on_the_device_or_the_host(device):
     expected = {name: results(name, device.name) for name in LOSSES}
     device.resize(LIMIT)

@@ -72,7 +72,6 @@ def compare(seeds, device):
     assert deferred > 5 * len(seeds) and sum(n > 1 for n in sliced) > 2 * len(seeds)
 
 
-@pytest.mark.only_on("cpu", "sim")
 def test_random_scripts(device):
     first = 10**6 * (device.name == "sim")
     compare(range(first, first + 40 * MORE), device.name)

@@ -21,9 +21,12 @@ def needs(*packages):
     "name",
     [
         pytest.param("causal_trainer", marks=needs("transformers", "accelerate")),
-        pytest.param("causal_trainer_checkpointing", marks=needs("accelerate")),
+        pytest.param(
+            "causal_trainer_checkpointing",
+            marks=[needs("accelerate"), pytest.mark.slow],
+        ),
         pytest.param("sft", marks=needs("trl", "peft")),
-        pytest.param("dpo", marks=needs("trl", "peft")),
+        pytest.param("dpo", marks=[needs("trl", "peft"), pytest.mark.slow]),
         pytest.param("diffusion", marks=needs("lightning", "diffusers")),
     ],
 )

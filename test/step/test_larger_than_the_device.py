@@ -15,7 +15,10 @@ pytest.importorskip("peft")
 @pytest.mark.parametrize(
     "has_swap", [True, pytest.param(False, marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("job", ["llama_lora", "llama_adamw", "llama_lion"])
+@pytest.mark.parametrize(
+    "job",
+    ["llama_lora", "llama_adamw", pytest.param("llama_lion", marks=pytest.mark.slow)],
+)
 def test_it_has_the_bits_of_a_large_device(device, job, has_swap):
     has_swap or without_the_swap()
     full_tunes.DEPTH = 4
