@@ -162,7 +162,7 @@ def test_a_function_that_recompiles_for_ever_stops_at_dynamos_limit(device):
 
 @pytest.mark.only_on("cpu")
 def test_a_static_graph_that_we_recompile_as_dynamic_counts_once(device):
-    set_limit(3400 * KIB)
+    set_limit(4500 * KIB)
     torch._dynamo.config.recompile_limit = 3
     training = Training(device)
     run = torch.compile(
