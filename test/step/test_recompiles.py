@@ -160,16 +160,20 @@ def test_a_function_that_recompiles_for_ever_stops_at_dynamos_limit(device):
     assert compiles() == 2
 
 
+def one_variant_for_each_name(training, **options):
+    return torch.compile(
+        lambda x, name: training.blocks(x).square().mean() * len(name),
+        backend="aot_eager",
+        **options,
+    )
+
+
 @pytest.mark.only_on("cpu")
 def test_a_static_graph_that_we_recompile_as_dynamic_counts_once(device):
     set_limit(4500 * KIB)
     torch._dynamo.config.recompile_limit = 3
     training = Training(device)
-    run = torch.compile(
-        lambda x, name: training.blocks(x).square().mean() * len(name),
-        backend="aot_eager",
-        fullgraph=True,
-    )
+    run = one_variant_for_each_name(training, fullgraph=True)
     training.loss = lambda x: run(x, "a") + run(x, "bb") + run(x[1:], "ccc")
     training.steps(5)
     assert compiles() > 4
@@ -179,10 +183,7 @@ def test_a_share_does_not_raise_dynamos_limit(device):
     set_limit(3400 * KIB)
     torch._dynamo.config.recompile_limit = 2
     training = Training(device)
-    run = torch.compile(
-        lambda x, name: training.blocks(x).square().mean() * len(name),
-        backend="aot_eager",
-    )
+    run = one_variant_for_each_name(training)
     for length in (1, 1, 1, 1, 2, 3, 4):
         training.loss = functools.partial(run, name="x" * length)
         training.step()

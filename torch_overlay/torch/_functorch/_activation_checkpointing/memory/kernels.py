@@ -75,8 +75,9 @@ def with_numbers_as_tensors(
     for place in places:
         if isinstance(number := args[place], (int, float, complex)):
             dtype: Any = type(number)  # PyTorch takes ``float`` for float64
-            device = tensors[0].device if tensors else "cpu"
-            dtype = torch.result_type(tensors[0], number) if tensors else dtype
+            device = torch.device("cpu")
+            if tensors:
+                dtype, device = torch.result_type(tensors[0], number), tensors[0].device
             args[place] = torch.scalar_tensor(number, dtype=dtype, device=device)
     return args
 
