@@ -1,5 +1,7 @@
 """A deferred tensor meets compiled code, other subclasses, and changed settings."""
 
+from collections import namedtuple
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch._dynamo.utils import counters
 
 
 pytestmark = pytest.mark.only_on("cpu")
+Output = namedtuple("Output", "logits")
 
 
 def compiled(function):
@@ -116,6 +119,40 @@ def as_an_example_for_export(head, x):
     return exported.module()(input=head(x))
 
 
+def in_a_named_tuple_for_export(head, x):
+    class Squash(nn.Module):
+        def forward(self, output):
+            return output.logits.tanh()
+
+    compiled(torch.neg)(x)
+    exported = torch.export.export(Squash(), (Output(head(x)),), strict=True)
+    return exported.module()(Output(head(x + 1)))
+
+
+def with_shapes_for_export(head, x):
+    shapes = torch.export.ShapesCollection()
+    shapes[(example := head(x[1:]))] = {0: torch.export.Dim("rows")}
+    exported = torch.export.export(nn.Tanh(), (example,), dynamic_shapes=shapes)
+    return exported.module()(head(x))
+
+
+def as_an_example_for_the_jit_tracer(head, x):
+    def squash(scores):
+        return scores.tanh() / (scores.size(1) // 500)
+
+    if hasattr(torch.jit, "trace"):
+        squash = torch.jit.trace(squash, head(x))
+    return squash(head(x + 1))
+
+
+def marked_as_static(head, x):
+    run = compiled(lambda scores: scores.tanh().mean())
+    torch._dynamo.mark_static_address(scores := head(x), guard=True)
+    total = run(scores) + run(scores)
+    assert counters["stats"]["unique_graphs"] == 1
+    return scores * total
+
+
 def read_under_another_default_dtype(head, x):
     tenths = (head(x) > 0) * 0.1
     total = tenths @ torch.ones(1001, 1001)
@@ -142,6 +179,10 @@ def read_under_another_default_dtype(head, x):
         marked_as_dynamic,
         beside_a_graphs_unused_output,
         as_an_example_for_export,
+        in_a_named_tuple_for_export,
+        with_shapes_for_export,
+        as_an_example_for_the_jit_tracer,
+        marked_as_static,
         read_under_another_default_dtype,
     ],
 )

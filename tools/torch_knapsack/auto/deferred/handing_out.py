@@ -1,6 +1,7 @@
 """Read a deferred tensor before it reaches native code, which takes its memory."""
 
 import contextlib
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,24 +14,34 @@ from torch._functorch._activation_checkpointing.session.wrapping import (
     wrapped,
     wrapped_setter,
 )
+from torch.utils import _pytree as pytree
 
 
 def with_values(value: Any) -> Any:
     """The same value, with an ordinary tensor in place of each deferred one."""
-    if type(value) in (list, tuple):
-        items = list(map(with_values, value))
-        is_same = all(new is old for new, old in zip(items, value))
-        return value if is_same else type(value)(items)
-    if type(value) is dict:
-        items = with_values(given := list(value.values()))
-        return value if items is given else dict(zip(value, items))
     # Until that module has been imported, nothing is deferred.
     module = sys.modules.get(f"{__package__}.tensor")
-    return getattr(module, "ordinary", lambda same: same)(value)
+    if (ordinary := getattr(module, "ordinary", None)) is None:
+        return value
+    given, structure = pytree.tree_flatten(value)
+    leaves = list(map(ordinary, given))
+    is_same = all(map(operator.is_, leaves, given))
+    return value if is_same else pytree.tree_unflatten(leaves, structure)
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*with_values(args), **with_values(kwargs))
+
+
+def _export(
+    export: Callable[..., Any], mod: Any, args: Any, kwargs: Any = None, **options: Any
+) -> Any:
+    # Such a collection knows the examples by their identity.
+    if isinstance(
+        shapes := options.get("dynamic_shapes"), torch.export.ShapesCollection
+    ):
+        options["dynamic_shapes"] = shapes.dynamic_shapes(mod, args, kwargs)
+    return _call(export, mod, args, kwargs, **options)
 
 
 def _set_data(original: Callable[..., None], tensor: Tensor, new: Tensor) -> None:
@@ -45,7 +56,7 @@ def install(undo: contextlib.ExitStack) -> None:
         # TorchScript's fused kernels are launched on addresses.
         wrapped(torch.ScriptFunction, "__call__", _call),
         wrapped(torch.ScriptMethod, "__call__", _call),
-        wrapped(torch.export, "export", _call),
+        wrapped(torch.export, "export", _export),
         wrapped(torch, "to_dlpack", _call),
         wrapped(torch.utils.dlpack, "to_dlpack", _call),
         wrapped(Tensor, "_make_subclass", _call),

@@ -126,7 +126,8 @@ class Deferred(Tensor):
 
     def _with_attributes(self, tensor: Tensor) -> Tensor:
         """Give ``tensor`` the script's attributes, such as ``mark_dynamic``'s."""
-        own = "contents", "view_ops"
+        # With the last, Dynamo would guard on the identity of a view made for one call.
+        own = "contents", "view_ops", "_dynamo_static_input_type"
         vars(tensor).update((k, v) for k, v in vars(self).items() if k not in own)
         return tensor
 
