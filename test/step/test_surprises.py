@@ -19,6 +19,8 @@ from loops import (
     update,
 )
 from torch import nn
+from torch._functorch._activation_checkpointing.memory.pages import plainly
+from torch._functorch._activation_checkpointing.session import session
 from torch.utils.checkpoint import checkpoint
 
 
@@ -216,3 +218,15 @@ def test_a_checkpointed_call_keeps_its_compile_through_other_steps(device):
         torch.testing.assert_close(models[0][0][0].weight.grad, want)
         optimizers[0].step()
         optimizers[0].zero_grad()
+
+
+@pytest.mark.only_on("sim")
+def test_only_a_peak_that_the_allocator_has_seen_is_said_to_pass_the_limit(device):
+    messages = set_limit(MIB)
+    pager = session.current().pagers.of(batch(device, 8).device)
+    pager.note_peak(workspace=2 * MIB)  # as if measured beside another thread's ops
+    assert complaints(messages) == []
+    with plainly():
+        torch.empty(2 * MIB, dtype=torch.uint8, device=device.name)
+    pager.note_peak(workspace=2 * MIB)
+    assert "over the step_memory_limit" in complaints(messages)[0]

@@ -79,15 +79,37 @@ def test_the_scripts_recompile_limit_counts_only_its_own_recompiles(device):
     assert "recompile limit" in complaint
 
 
+class ToBeTraced(torch.nn.Module):
+    """It has the ops that the tracer looks into, or records in ways of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv1d(8, 8, 3, padding=1)
+        self.transposed = torch.nn.ConvTranspose1d(8, 8, 1)
+        self.cell = torch.nn.GRUCell(8, 8)
+
+    def forward(self, x):
+        x = (x + self.transposed(self.conv(x * 2 + 0.1))) / 3
+        half = x[..., : x.size(2) // 2]
+        copy = torch.empty_like(half).copy_(half.detach())
+        torch._foreach_mul_([copy], 3)
+        return self.cell((half + copy).mean(2))
+
+
 @pytest.mark.only_on("cpu")
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript")
-def test_tracing_a_function_with_constants(device):
-    def function(x):
-        return (x * 2 + 0.1) / 3
+@pytest.mark.parametrize("limit", ["1GiB", "lowest"])
+@pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])
+def test_a_trace_has_the_same_ops(device, mode, limit):
+    def trace():
+        with getattr(torch, mode)():
+            traced = torch.jit.trace(model, example)
+            return [n.kind() for n in traced.inlined_graph.nodes()], traced(x).tolist()
 
-    set_limit("1GiB")
-    x = torch.randn(3, 3)
-    assert torch.equal(torch.jit.trace(function, torch.ones(3, 3))(x), function(x))
+    model, (example, x) = ToBeTraced(), torch.randn(2, 4, 8, 1024)
+    expected = trace()
+    set_limit(limit)
+    assert trace() == expected
 
 
 @pytest.mark.only_on("cpu")

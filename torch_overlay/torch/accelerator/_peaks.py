@@ -41,6 +41,12 @@ def take_peak(index: int) -> Peaks:
     return Peaks(allocated["current"], peak, reserved["peak"])
 
 
+def peek_at_peak(index: int) -> int:
+    """The allocated peak that ``take_peak`` would give now."""
+    stats = torch._C._accelerator_getDeviceStats(index)
+    return max(stats["allocated_bytes"]["all"]["peak"], _unread.get(index, 0))
+
+
 def peak_of(run: Callable[[], Any], index: int) -> tuple[Any, int, int]:
     """What ``run`` returns, the most bytes that it adds, and the bytes that it keeps.
 

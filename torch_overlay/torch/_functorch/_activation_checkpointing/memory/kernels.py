@@ -17,6 +17,7 @@ from .ops import backend_key, Facts, facts_of, has_kernel
 
 
 _LAZY_VIEWS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
+_TRACER = torch._C._dispatch_key_parse("Tracer")
 # In the dispatcher's order of preference.
 _COMPOSITES = (
     DispatchKey.CompositeExplicitAutogradNonFunctional,
@@ -48,12 +49,14 @@ def as_without_a_mode(op: OpOverload) -> Iterator[None]:
     """
     keys, inherited = _keys_inside(op)
     keys = [*keys, *autocasts_inside(op)]
+    if torch._C._get_tracing_state() is not None:
+        inherited = [*(inherited or ()), _TRACER]
     include = torch._C._dispatch_tls_local_include_set()
     exclude = torch._C._dispatch_tls_local_exclude_set()
     with contextlib.ExitStack() as stack:
         if inherited is not None:
-            # Restore the keys from before the mode was entered, to read which kinds of
-            # autocast the caller has on.
+            # Restore the keys from before the mode was entered, to read which of them
+            # the caller has on.
             stack.enter_context(torch._C._RestorePythonTLSSnapshot())  # type: ignore[attr-defined]
             callers = torch._C._dispatch_tls_local_exclude_set()
             keys = [*keys, DispatchKey.PythonTLSSnapshot]
@@ -109,6 +112,32 @@ def run_under(mode: Any, op: OpOverload, kind: str, args: Any, kwargs: Any) -> A
             return op(*args, **kwargs)
         with mode.again():
             return op._op_dk(key, *args, **kwargs)
+
+
+def is_traced_inside(op: OpOverload, kind: str) -> bool:
+    """Whether ``torch.jit.trace`` records the ops that ``op`` calls, and not ``op``."""
+    is_skipped = op is torch.ops.aten.convolution.default or facts_of(op).is_foreach
+    return is_skipped and _kernel_key(op, kind) in _COMPOSITES
+
+
+@contextlib.contextmanager
+def without_the_jit_tracer() -> Iterator[None]:
+    """While ``torch.jit.trace`` is on, a size is a tensor, and reading it is traced."""
+
+    def set_state(state: Any) -> None:
+        # PyTorch refuses this while the tracer's key is excluded, as under a mode.
+        include = torch._C._dispatch_tls_local_include_set()
+        exclude = torch._C._dispatch_tls_local_exclude_set().remove(_TRACER)
+        with torch._C._ForceDispatchKeyGuard(include, exclude):
+            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+    before = torch._C._get_tracing_state()
+    set_state(None)
+    try:
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_TRACER)):
+            yield
+    finally:
+        set_state(before)
 
 
 def with_workspace(

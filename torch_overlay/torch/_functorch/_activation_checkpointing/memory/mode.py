@@ -20,7 +20,13 @@ from torch.utils._python_dispatch import (
 from .addresses import leases
 from .calls import OpCall
 from .generators import draws
-from .kernels import run_plainly, run_under, with_numbers_as_tensors
+from .kernels import (
+    is_traced_inside,
+    run_plainly,
+    run_under,
+    with_numbers_as_tensors,
+    without_the_jit_tracer,
+)
 from .ledger import has_plain_dispatch, is_dense, storage_of
 from .limits import Policy
 from .ops import Facts, facts_of, needs_of, tensors_in, written_by
@@ -204,6 +210,12 @@ class PagingMode(TorchDispatchMode):
         pager = pagers.of(device)
         if facts.is_composite and all(map(is_dense, tensors)):
             return run_under(self, op, device.type if tensors else "cpu", args, kwargs)
+        if torch._C._get_tracing_state() is not None:
+            # The tracer is on only for the few ops that it does not record itself.
+            if is_traced_inside(op, device.type):
+                return run_under(self, op, device.type, args, kwargs)
+            with without_the_jit_tracer():
+                return self._run(pagers, op, facts, args, kwargs)
         with draws if facts.is_seeded else _UNLOCKED:
             if pager is None:
                 return run_plainly(op, facts, args, kwargs, tensors)

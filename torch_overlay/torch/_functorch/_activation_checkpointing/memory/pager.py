@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.accelerator._peaks import take_peak
+from torch.accelerator._peaks import peek_at_peak, take_peak
 
 from ..peak_limit import format_peak_limit
 from ..warn import warn_once
@@ -199,7 +199,11 @@ class Pager:
         """
         ledger = self.ledger
         held = ledger.resident + ledger.unseen + workspace
-        if (level := held + ledger.arriving) > self._recent_level:
+        level = held + ledger.arriving
+        if level > self.limit.size and self.device.type != "cpu":
+            # A measured workspace includes what other threads allocated meanwhile.
+            level = min(level, peek_at_peak(self.device.index))
+        if level > self._recent_level:
             self._recent_level = level
             self._check(level)
         if (demand := held + ledger.evicted + unplanned) > self._recent_demand:
@@ -231,7 +235,9 @@ class Pager:
         with self.lock:
             peak, self._recent_level = self._recent_level, 0
             if self.device.type != "cpu":
-                self.ledger.read_allocator()
+                # Another thread's op may have results that have no pages yet.
+                if not self.promised:
+                    self.ledger.read_allocator()
                 self._check(peak := max(peak, take_peak(self.device.index).allocated))
             return max(peak, self.level)
 
