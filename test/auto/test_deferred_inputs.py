@@ -1,5 +1,6 @@
 """A deferred tensor meets compiled code, other subclasses, and changed settings."""
 
+import io
 from collections import namedtuple
 
 import pytest
@@ -145,6 +146,25 @@ def as_an_example_for_the_jit_tracer(head, x):
     return squash(head(x + 1))
 
 
+def inside_a_jit_trace(head, x):
+    model = nn.Sequential(head, nn.ReLU(), nn.Conv1d(515, 515, 1))
+    if hasattr(torch.jit, "trace"):
+        model = torch.jit.trace(model, x)
+    return model(x + 1)
+
+
+def as_a_constant_of_a_saved_trace(head, x):
+    def shifted(scores):
+        return scores + constant + torch.empty(515, 1001).copy_(constant)
+
+    with torch.no_grad():
+        constant = head(x + 1)
+    if hasattr(torch.jit, "trace"):
+        saved = torch.jit.trace(shifted, torch.ones(515, 1001)).save_to_buffer()
+        shifted = torch.jit.load(io.BytesIO(saved))
+    return shifted(head(x))
+
+
 def marked_as_static(head, x):
     run = compiled(lambda scores: scores.tanh().mean())
     torch._dynamo.mark_static_address(scores := head(x), guard=True)
@@ -182,6 +202,8 @@ def read_under_another_default_dtype(head, x):
         in_a_named_tuple_for_export,
         with_shapes_for_export,
         as_an_example_for_the_jit_tracer,
+        inside_a_jit_trace,
+        as_a_constant_of_a_saved_trace,
         marked_as_static,
         read_under_another_default_dtype,
     ],

@@ -93,7 +93,7 @@ class ToBeTraced(torch.nn.Module):
         half = x[..., : x.size(2) // 2]
         copy = torch.empty_like(half).copy_(half.detach())
         torch._foreach_mul_([copy], 3)
-        return self.cell((half + copy).mean(2))
+        return self.cell((half + copy).mean(2)) + x.data.mean()
 
 
 @pytest.mark.only_on("cpu")
@@ -110,6 +110,18 @@ def test_a_trace_has_the_same_ops(device, mode, limit):
     expected = trace()
     set_limit(limit)
     assert trace() == expected
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript")
+def test_the_graph_for_onnx_has_the_same_name_for_its_input(device):
+    def name():
+        model, x = torch.nn.Conv1d(2, 2, 1), torch.ones(1, 2, 4)
+        return next(torch.jit._get_trace_graph(model, x)[0].inputs()).debugName()
+
+    expected = name()
+    set_limit("1GiB")
+    assert name() == expected
 
 
 @pytest.mark.only_on("cpu")

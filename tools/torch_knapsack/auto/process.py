@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,6 +16,14 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 _numbers = itertools.count()
+
+
+class _JitTrace(threading.local):
+    # PyTorch's own tracing state is off inside each op that it records.
+    is_running = False
+
+
+jit_trace = _JitTrace()
 
 
 @functools.cache
@@ -34,7 +43,7 @@ def is_transformed() -> bool:
         or torch.utils.data.get_worker_info() is not None
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._get_tracing_state() is not None
+        or jit_trace.is_running
         or (
             "torch.fx" in sys.modules
             and torch.fx._symbolic_trace.is_fx_symbolic_tracing()

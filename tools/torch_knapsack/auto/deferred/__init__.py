@@ -26,5 +26,5 @@ Until it is read its storage is empty, so no kernel may get its address.
 - ``tensor`` overrides the methods that reach the memory, such as ``data_ptr``.
 - ``handing_out`` reads what is passed to an extension, TorchScript, export or DLPack.
 - ``gates`` reads a gradient before it reaches a node that is not one of PyTorch's own.
-- ``origins`` starts no recipe inside a kernel, an extension or a compiled graph.
+- ``origins`` starts no recipe in a kernel, an extension, a compiled graph or a trace.
 """

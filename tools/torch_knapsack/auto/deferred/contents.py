@@ -17,8 +17,7 @@ from .ways import RESHAPES
 
 
 aten = torch.ops.aten
-# The small results of a backward. They wait so that several can share one run.
-_pending: weakref.WeakKeyDictionary[Contents, None] = weakref.WeakKeyDictionary()
+_unread: weakref.WeakKeyDictionary[Contents, None] = weakref.WeakKeyDictionary()
 
 
 class Contents:
@@ -31,8 +30,7 @@ class Contents:
         with torch._C._DisableTorchDispatch():
             self.empty = torch.empty(0, dtype=meta.dtype, device=value.step.device)
         self.storage: UntypedStorage = self.empty.untyped_storage()
-        if not is_large:
-            _pending[self] = None
+        _unread[self] = None
 
     def _allocate(self) -> Tensor:
         if not self.storage.nbytes():
@@ -46,13 +44,19 @@ class Contents:
                 return
             behind = set(steps_behind([self.value.step]))
             group = {as_a_sink(self.value): self}
-            for other in list(_pending):
+            # The small results of a backward wait so that several can share one run.
+            for other in [other for other in list(_unread) if not other.is_large]:
                 own = steps_behind([other.value.step]) if other.value else ()
                 if other is not self and other.value and not behind.isdisjoint(own):
                     group.setdefault(as_a_sink(other.value), other)
             for sink in run({sink: [own._allocate()] for sink, own in group.items()}):
                 group[sink].value = None
-                _pending.pop(group[sink], None)
+                _unread.pop(group[sink], None)
+
+
+def read_all() -> None:
+    for contents in list(_unread):
+        contents.read()
 
 
 def _places(square: Value) -> Leaf:

@@ -16,17 +16,40 @@ from torch._functorch._activation_checkpointing.session.wrapping import (
 )
 from torch.utils import _pytree as pytree
 
+from ..process import jit_trace
 
-def with_values(value: Any) -> Any:
-    """The same value, with an ordinary tensor in place of each deferred one."""
+
+# Through these, ``torch.jit.trace`` and the TorchScript ONNX exporter call a script.
+_TRACERS = (
+    (torch._C, "_create_function_from_trace"),
+    (torch._C, "_create_function_from_trace_with_dict"),
+    (torch._C, "_create_graph_by_tracing"),
+    (torch._C.ScriptModule, "_create_method_from_trace"),
+    (torch._C.ScriptModule, "_create_method_from_trace_with_dict"),
+)
+
+
+def _ordinary(value: Any) -> Any:
     # Until that module has been imported, nothing is deferred.
     module = sys.modules.get(f"{__package__}.tensor")
-    if (ordinary := getattr(module, "ordinary", None)) is None:
-        return value
-    given, structure = pytree.tree_flatten(value)
-    leaves = list(map(ordinary, given))
-    is_same = all(map(operator.is_, leaves, given))
-    return value if is_same else pytree.tree_unflatten(leaves, structure)
+    return getattr(module, "ordinary", lambda same: same)(value)
+
+
+def with_values(value: Any) -> Any:
+    """The same value, with an ordinary tensor in place of each deferred one.
+
+    In a container of another class they are only read, since it may not be rebuilt.
+    """
+    if type(value) in (list, tuple):
+        items = list(map(with_values, value))
+        is_same = all(map(operator.is_, items, value))
+        return value if is_same else type(value)(items)
+    if type(value) is dict:
+        items = with_values(given := list(value.values()))
+        return value if items is given else dict(zip(value, items))
+    if isinstance(value, (list, tuple, dict)):
+        with_values(list(value.values() if isinstance(value, dict) else value))
+    return _ordinary(value)
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -36,12 +59,27 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _export(
     export: Callable[..., Any], mod: Any, args: Any, kwargs: Any = None, **options: Any
 ) -> Any:
-    # Such a collection knows the examples by their identity.
-    if isinstance(
-        shapes := options.get("dynamic_shapes"), torch.export.ShapesCollection
-    ):
-        options["dynamic_shapes"] = shapes.dynamic_shapes(mod, args, kwargs)
-    return _call(export, mod, args, kwargs, **options)
+    given, structure = pytree.tree_flatten((args, kwargs))
+    # Export and a ShapesCollection both know the examples by their identity.
+    views = {id(leaf): _ordinary(leaf) for leaf in given}
+    if any(views[id(leaf)] is not leaf for leaf in given):
+        shapes = options.get("dynamic_shapes")
+        if isinstance(shapes, torch.export.ShapesCollection):
+            options["dynamic_shapes"] = shapes.dynamic_shapes(mod, args, kwargs)
+        args, kwargs = structure.unflatten([views[id(leaf)] for leaf in given])
+    return export(mod, args, kwargs, **options)
+
+
+def _trace(trace: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Any tensor may become a constant of the trace, which C++ then saves."""
+    from .contents import read_all
+
+    read_all()
+    before, jit_trace.is_running = jit_trace.is_running, True
+    try:
+        return _call(trace, *args, **kwargs)
+    finally:
+        jit_trace.is_running = before
 
 
 def _set_data(original: Callable[..., None], tensor: Tensor, new: Tensor) -> None:
@@ -56,6 +94,7 @@ def install(undo: contextlib.ExitStack) -> None:
         # TorchScript's fused kernels are launched on addresses.
         wrapped(torch.ScriptFunction, "__call__", _call),
         wrapped(torch.ScriptMethod, "__call__", _call),
+        *(wrapped(owner, name, _trace) for owner, name in _TRACERS),
         wrapped(torch.export, "export", _export),
         wrapped(torch, "to_dlpack", _call),
         wrapped(torch.utils.dlpack, "to_dlpack", _call),

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import TensorBase
+from torch._functorch._activation_checkpointing.memory.kernels import (
+    without_the_jit_tracer,
+)
 from torch._functorch._activation_checkpointing.memory.mode import hidden_from_dynamo
 from torch._functorch._activation_checkpointing.memory.ops import is_custom, tensors_in
 from torch._functorch._activation_checkpointing.units.tape.buffers import layout_of
@@ -146,7 +149,11 @@ class Deferred(Tensor):
 
     def fill_diagonal_(self, fill_value: Any, wrap: bool = False) -> Tensor:
         """Fill through a mask. PyTorch's own method would need the tensor's memory."""
-        if self.dim() != 2 or self.size(0) != self.size(1):
+        if (
+            self.contents.value is None
+            or self.dim() != 2
+            or self.size(0) != self.size(1)
+        ):
             return super().fill_diagonal_(fill_value, wrap)
         places = torch.arange(len(self), device=self.device)
         is_diagonal = expanded(places[:, None], self.shape) == places
@@ -177,7 +184,7 @@ class Deferred(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), without_the_jit_tracer():
             return Deferred.recorder(op, args, kwargs or {})
 
     @classmethod

@@ -13,7 +13,8 @@ from torch.accelerator._peaks import peak_of
 
 from ..kernels.cpu_events import cpu_peak_of
 from .autocast import AUTOCASTS, autocasts_inside
-from .ops import backend_key, Facts, facts_of, has_kernel
+from .ledger import is_dense
+from .ops import backend_key, Facts, facts_of, has_kernel, tensors_in
 
 
 _LAZY_VIEWS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
@@ -114,10 +115,18 @@ def run_under(mode: Any, op: OpOverload, kind: str, args: Any, kwargs: Any) -> A
             return op._op_dk(key, *args, **kwargs)
 
 
-def is_traced_inside(op: OpOverload, kind: str) -> bool:
-    """Whether ``torch.jit.trace`` records the ops that ``op`` calls, and not ``op``."""
-    is_skipped = op is torch.ops.aten.convolution.default or facts_of(op).is_foreach
-    return is_skipped and _kernel_key(op, kind) in _COMPOSITES
+def run_for_the_jit_tracer(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run an op if the tracer records what its kernel calls; else NotImplemented."""
+    facts, tensors = facts_of(op), tensors_in(args)
+    kind = tensors[0].device.type if tensors else "cpu"
+    is_skipped = op is torch.ops.aten.convolution.default or facts.is_foreach
+    is_skipped |= facts.is_composite and all(map(is_dense, tensors))
+    if not is_skipped or _kernel_key(op, kind) not in _COMPOSITES:
+        return NotImplemented
+    # The tracer names a value after this frame's variable, as it would after the
+    # module's. That becomes the name of an ONNX model's input.
+    input = next(iter(args), None)  # noqa: F841
+    return run_under(mode, op, kind, args, kwargs)
 
 
 @contextlib.contextmanager
@@ -131,7 +140,9 @@ def without_the_jit_tracer() -> Iterator[None]:
         with torch._C._ForceDispatchKeyGuard(include, exclude):
             torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
-    before = torch._C._get_tracing_state()
+    if (before := torch._C._get_tracing_state()) is None:
+        yield
+        return
     set_state(None)
     try:
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_TRACER)):

@@ -21,7 +21,7 @@ from .addresses import leases
 from .calls import OpCall
 from .generators import draws
 from .kernels import (
-    is_traced_inside,
+    run_for_the_jit_tracer,
     run_plainly,
     run_under,
     with_numbers_as_tensors,
@@ -210,12 +210,6 @@ class PagingMode(TorchDispatchMode):
         pager = pagers.of(device)
         if facts.is_composite and all(map(is_dense, tensors)):
             return run_under(self, op, device.type if tensors else "cpu", args, kwargs)
-        if torch._C._get_tracing_state() is not None:
-            # The tracer is on only for the few ops that it does not record itself.
-            if is_traced_inside(op, device.type):
-                return run_under(self, op, device.type, args, kwargs)
-            with without_the_jit_tracer():
-                return self._run(pagers, op, facts, args, kwargs)
         with draws if facts.is_seeded else _UNLOCKED:
             if pager is None:
                 return run_plainly(op, facts, args, kwargs, tensors)
@@ -282,6 +276,13 @@ class PagingMode(TorchDispatchMode):
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         pagers, kwargs = self.pagers, kwargs or {}
+        if torch._C._get_tracing_state() is not None:
+            # That tracer is on only for the few ops that it does not record itself.
+            result = run_for_the_jit_tracer(self, op, args, kwargs)
+            if result is NotImplemented:
+                with without_the_jit_tracer():
+                    return self.__torch_dispatch__(op, types, args, kwargs)
+            return result
         # Only a tracer's modes can be further down, and their tensors take no memory.
         is_traced = torch._C._len_torch_dispatch_stack()
         if types and not is_traced and not all(map(has_plain_dispatch, types)):
