@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -25,13 +26,16 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # Scalar kernels need no probes for vector instructions, and compile sooner.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
+_LINES = Path(__file__).with_name("slow_tests.txt").read_text().splitlines()
+SLOW = [line for line in _LINES if line and not line.startswith("#")]
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests too")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--all"):
+    if any(part in item.nodeid for part in SLOW) and not item.config.getoption("--all"):
         pytest.skip("slow: runs with --all")
 
 

@@ -41,7 +41,6 @@ def start_slicing(limit):
     auto.install()
 
 
-@pytest.mark.slow
 def test_no_large_tensor_is_whole_on_the_device_or_the_host(device):
     expected = {name: results(name, device.name) for name in LOSSES}
     device.resize(LIMIT)
@@ -54,7 +53,6 @@ def test_no_large_tensor_is_whole_on_the_device_or_the_host(device):
         assert not pager.traffic and pager.demand < LIMIT / 16, name
 
 
-@pytest.mark.slow
 @pytest.mark.only_on("cpu")
 def test_in_16_bits_slices_are_as_near_to_float64_as_eager_mode(device):
     names = [n for n in LOSSES if "cdist" not in LOSSES[n].__code__.co_names]

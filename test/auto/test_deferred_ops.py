@@ -7,7 +7,6 @@ import itertools
 import warnings
 from collections import Counter
 
-import pytest
 import torch
 from torch._functorch._activation_checkpointing.rewrites.slicing import axes
 from torch.utils import _pytree as pytree
@@ -118,7 +117,6 @@ def test_the_ops_with_ways_of_their_own():
     assert {aten.nll_loss_backward, aten.index_put, aten.index} <= set(checked)
 
 
-@pytest.mark.slow
 def test_every_rule():
     others = "linalg.", "fft.", "sparse.", "signal.", "jiterator", "svd", "pca", "to_sp"
     checked = run_samples(infos_with(lambda name: not name.startswith(others)), 40)

@@ -77,7 +77,6 @@ def test_random_scripts(device):
     compare(range(first, first + 40 * MORE), device.name)
 
 
-@pytest.mark.slow
 @pytest.mark.only_on("cpu")
 def test_native_code_gets_their_values(device):
     source = """

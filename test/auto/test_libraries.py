@@ -23,10 +23,10 @@ def needs(*packages):
         pytest.param("causal_trainer", marks=needs("transformers", "accelerate")),
         pytest.param(
             "causal_trainer_checkpointing",
-            marks=[needs("accelerate"), pytest.mark.slow],
+            marks=needs("accelerate"),
         ),
         pytest.param("sft", marks=needs("trl", "peft")),
-        pytest.param("dpo", marks=[needs("trl", "peft"), pytest.mark.slow]),
+        pytest.param("dpo", marks=needs("trl", "peft")),
         pytest.param("diffusion", marks=needs("lightning", "diffusers")),
     ],
 )

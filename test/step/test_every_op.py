@@ -71,9 +71,7 @@ def outcome(op, sample, modes):
 
 
 @pytest.mark.only_on("cpu")
-@pytest.mark.parametrize(
-    "names", [FEW, pytest.param((), marks=pytest.mark.slow)], ids=["few", "all"]
-)
+@pytest.mark.parametrize("names", [FEW, ()], ids=["few", "all"])
 def test_values_gradients_and_strides_are_the_same(device, names):
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -159,9 +157,7 @@ class Around(torch.nn.Module):
 
 @pytest.mark.skipif(not saved.IS_SUPPORTED, reason="torch 2.9")
 @pytest.mark.only_on("cpu")
-@pytest.mark.parametrize(
-    "names", [FEW, pytest.param((), marks=pytest.mark.slow)], ids=["few", "all"]
-)
+@pytest.mark.parametrize("names", [FEW, ()], ids=["few", "all"])
 def test_a_replay_has_the_same_bits(device, names):
     from torch.testing._internal.common_methods_invocations import op_db
 

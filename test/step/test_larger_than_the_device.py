@@ -12,12 +12,10 @@ pytest.importorskip("peft")
 
 
 @pytest.mark.only_on("sim")
-@pytest.mark.parametrize(
-    "has_swap", [True, pytest.param(False, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("has_swap", [True, False])
 @pytest.mark.parametrize(
     "job",
-    ["llama_lora", "llama_adamw", pytest.param("llama_lion", marks=pytest.mark.slow)],
+    ["llama_lora", "llama_adamw", "llama_lion"],
 )
 def test_it_has_the_bits_of_a_large_device(device, job, has_swap):
     has_swap or without_the_swap()

@@ -90,9 +90,7 @@ def refusal_of(train):
     return pickle.loads(pickle.dumps(caught.value))
 
 
-@pytest.mark.parametrize(
-    "backend", [None, pytest.param("aot_eager", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
 @pytest.mark.parametrize("has_room", [True, False])
 def test_with_moves_off_a_refusal_names_a_limit_that_works(device, backend, has_room):
     """An evaluation comes first, and the optimizer's state with the first update."""

@@ -12,16 +12,12 @@ from benchmarks.devices.isolated import run_isolated
 
 
 @pytest.mark.only_on("sim")
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (16, 155))]
-)
+@pytest.mark.parametrize("seed", [0, 1, 16, 155])
 def test_a_random_loop(device, seed):
     assert long_runs.check(long_runs.random_loop(seed), device) == "finished"
 
 
-@pytest.mark.parametrize(
-    "has_swap", [True, pytest.param(False, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("has_swap", [True, False])
 def test_random_scripts(device, has_swap):
     first = 20 * has_swap + 40 * (device.name == "sim")
     seeds = range(first, first + 10)

@@ -44,8 +44,8 @@ def train(job, steps=5, rival=""):
     [
         ("lora", 1.15),
         ("adamw", 1.5),
-        pytest.param("lion", 1.4, marks=pytest.mark.slow),
-        pytest.param("mixture", 2.6, marks=pytest.mark.slow),
+        ("lion", 1.4),
+        ("mixture", 2.6),
     ],
 )
 def test_a_model_larger_than_the_device_is_hardly_slower(device, kind, most):

@@ -10,7 +10,6 @@ import torch
 SCRIPT = Path(__file__).with_name("cuda_graphs.py")
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="builds a stub for Linux")
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="2.9 compiles no fake tensors")
 def test_graphs_on_a_gpu_that_is_not_there():

@@ -226,7 +226,6 @@ for _ in range(4):
 """
 
 
-@pytest.mark.slow
 def test_the_step_comes_first_and_its_sizes_can_be_used(explain, tmp_path):
     def step_report(*options):
         result = explain(STEPS, "--out", options[-1], *options[:-1])

@@ -1,3 +1,4 @@
+import compileall
 import os
 import signal
 import subprocess
@@ -146,6 +147,8 @@ def test_activate_with_a_limit(plain_env):
 
 
 def test_the_view_keeps_the_bytecode_that_pip_compiled(tool, installed, tmp_path):
+    for name in "compile_utils", "partitioners":  # pip may have been told not to
+        compileall.compile_file(installed.root / f"torch/_functorch/{name}.py", quiet=2)
     env = {"TORCH_KNAPSACK_CACHE": str(tmp_path)}
     assert tool("run", "--", "true", env=env).returncode == 0
     (view,) = tmp_path.iterdir()
