@@ -76,5 +76,5 @@ def pytest_pyfunc_call(pyfuncitem):
     if device == "cpu" and not runs_once and not pyfuncitem.config.getoption("--all"):
         pytest.skip('runs on "sim", and with --all on the CPU too')
     test = functools.partial(pyfuncitem.obj, **arguments)
-    run_isolated(test, device, ["pytest", "quick_kernels", "warm_start"])
+    run_isolated(test, device, ["warm_start"])
     return True

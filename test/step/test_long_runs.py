@@ -40,10 +40,7 @@ def test_each_row_is_printed_whatever_becomes_of_its_process(monkeypatch, capsys
         printed.append(capsys.readouterr().out)
         dies = len(printed) == 1
         return run_isolated(
-            die if dies else sleep,
-            "cpu",
-            ["pytest", "quick_kernels", "warm_start"],
-            timeout=0.1 + 60 * dies,
+            die if dies else sleep, "cpu", ["warm_start"], timeout=0.1 + 60 * dies
         )
 
     printed = []

@@ -52,7 +52,7 @@ def job(tmp_path):
             pytest.skip(reason)
         script = functools.partial(script, **options)
         function = functools.partial(as_a_job, tmp_path / cache, script)
-        return run_isolated(function, on, ["pytest", "quick_kernels"])
+        return run_isolated(function, on, ["warm_start"])
 
     return run
 

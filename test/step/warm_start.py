@@ -2,6 +2,8 @@
 
 import inspect
 
+import pytest  # noqa: F401
+import quick_kernels  # noqa: F401
 import torch
 from torch._inductor.codecache import torch_key
 
